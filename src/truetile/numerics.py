@@ -1,0 +1,69 @@
+"""Everything that orders a sum or places a rounding, and so fixes the bits.
+
+It depends on the chip's family, the element size and the head size alone: never on the batch, a length or a plan.
+Any change that moves a bit, here or in a kernel, raises `VERSION`.
+
+What needs no record:
+- A dense matmul is one fp32 chain over the depth, in ascending order, rounded once.
+- A row sum halves the row until one element is left, since a built-in reduction's order follows the layout.
+- The compiler never fuses a multiply and an add. Each FMA is written out.
+"""
+
+from dataclasses import dataclass
+
+from truetile.arch import Arch, Family
+from truetile.planning import ceil_div, ceil_power_of_two
+
+VERSION = 1
+
+# AMD's compiler would otherwise pick the matrix instruction and the operand packing from the tile, and both order sums.
+AMD_MATRIX_OPTIONS = {"matrix_instr_nonkdim": 16, "kpack": 1}
+
+
+@dataclass(frozen=True)
+class AttentionNumerics:
+    """Where attention's softmax steps and segments lie, in absolute key positions.
+
+    Each segment starts from an empty softmax, and segments merge left to right. `zones` lists (first position,
+    segment length) in ascending order, and the last zone has no end. With no zones all keys are one segment.
+    """
+
+    key_tile: int
+    zones: tuple[tuple[int, int], ...] = ()
+
+    def segments(self, keys: int) -> int:
+        """How many segments hold the first `keys` positions."""
+        if not self.zones:
+            return min(keys, 1)
+        ends = [start for start, _ in self.zones[1:]] + [keys]
+        spans = ((min(end, keys) - start, length) for (start, length), end in zip(self.zones, ends, strict=True))
+        return sum(ceil_div(span, length) for span, length in spans if span > 0)
+
+
+# Segments grow with position: a short decode needs many to fill the chip, and a long prefill pays for each merge.
+CACHE_ZONES = ((0, 128), (1024, 256), (2048, 512), (32768, 2048))
+
+# Per family: the most keys in a softmax step, and the most bytes in that step's tile of K or V.
+_KEY_TILE_LIMITS = {
+    Family.CDNA: (64, 16384),
+    Family.RDNA2: (16, 16384),
+    Family.RDNA: (16, 16384),  # as wide as the matrix instruction, so that a tile usually lies within one page
+    Family.GFX125: (128, 32768),
+    Family.AMPERE: (64, 16384),
+    Family.HOPPER: (128, 32768),
+    Family.BLACKWELL: (128, 32768),
+}
+
+
+def attention_numerics(
+    arch: Arch, element_bytes: int, value_size: int, head_size: int, cached: bool
+) -> AttentionNumerics:
+    """The numerics of a call that reads a cache, or of one that does not and so needs no segments."""
+    if element_bytes == 4:  # no matrix instruction: the operands of a step must fit in registers
+        return AttentionNumerics(16, CACHE_ZONES if cached else ())
+    most_keys, most_bytes = _KEY_TILE_LIMITS[arch.family]
+    widest = max(value_size, head_size)
+    if arch.family is Family.HOPPER and not cached and (head_size, value_size) == (192, 128):
+        widest = value_size  # without a running total, shared memory has room for the wider keys
+    tile = min(most_keys, most_bytes // (ceil_power_of_two(widest) * element_bytes))
+    return AttentionNumerics(max(tile, 16), CACHE_ZONES if cached else ())

@@ -1,0 +1,1 @@
+"""One folder an op: `api`, `reference`, `plan`, `kernels` and `cases`."""

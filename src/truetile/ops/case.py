@@ -1,0 +1,62 @@
+"""A case is one call of an op with its right answer. Each op's `cases.py` lists its own in `CASES`.
+
+The same cases are run against float64, under every candidate plan, and through the compiler for each chip.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A case with its inputs made."""
+
+    run: Callable[[], Sequence[torch.Tensor]]  # can be repeated: an in-place op works on a fresh copy
+    exact: Callable[[], Sequence[torch.Tensor]]  # the same outputs, by the reference in float64
+    tolerance: float  # of each output's error norm over its norm; 0 asks for equality
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    build: Callable[[torch.device], Trial]
+
+
+# One rounding costs about 0.4 of a type's epsilon in this norm. These leave room for two or three.
+TOLERANCE = {torch.float32: 2e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}
+
+
+class Draw:
+    """Seeded random inputs that are the same on every device."""
+
+    def __init__(self, device: torch.device, seed: int = 0) -> None:
+        self.device = device
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def normal(self, *shape: int, dtype: torch.dtype, scale: float = 1.0) -> torch.Tensor:
+        return (torch.randn(shape, generator=self.generator) * scale).to(self.device, dtype)
+
+    def integers(self, stop: int, *shape: int) -> torch.Tensor:
+        return torch.randint(stop, shape, generator=self.generator, dtype=torch.int32).to(self.device)
+
+    def permutation(self, size: int) -> torch.Tensor:
+        return torch.randperm(size, generator=self.generator, dtype=torch.int32).to(self.device)
+
+
+def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
+    """The error's norm over the answer's. Where the answer is not finite, anything but the same value is infinite error."""
+    result, exact = result.double(), exact.to(result.device, torch.float64)
+    finite = exact.isfinite()
+    if result.shape != exact.shape or not ((result == exact) | (result.isnan() & exact.isnan()))[~finite].all():
+        return float("inf")
+    error = ((result[finite] - exact[finite]).norm() / exact[finite].norm().clamp(min=1e-300)).item()
+    return error if error == error else float("inf")
+
+
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    as_integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
+    return torch.equal(a.view(as_integer), b.view(as_integer))

@@ -1,0 +1,1 @@
+"""Devices, launching and compiling. No other package touches Triton's internals."""

@@ -1,0 +1,44 @@
+"""Argument checks that every op shares. None reads a tensor's contents, so none waits for the GPU."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+
+from truetile.errors import InputError, UnsupportedError
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INDICES = (torch.int32, torch.int64)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def expect(
+    name: str,
+    tensor: torch.Tensor,
+    shape: Sequence[int | str] | None,
+    dtypes: torch.dtype | Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """Refuse a tensor of another shape, dtype or device. A word in `shape` names an axis of any size."""
+    if not isinstance(tensor, torch.Tensor):
+        raise InputError(f"{name} must be a torch tensor, and is a {type(tensor).__name__}")
+    if shape is not None and (
+        tensor.ndim != len(shape)
+        or any(want != got for want, got in zip(shape, tensor.shape, strict=True) if not isinstance(want, str))
+    ):
+        raise InputError(f"{name} must have shape ({', '.join(map(str, shape))}), and has {tuple(tensor.shape)}")
+    allowed = (dtypes,) if isinstance(dtypes, torch.dtype) else dtypes
+    if tensor.dtype not in allowed:
+        raise InputError(f"{name} must be {' or '.join(map(dtype_name, allowed))}, and is {dtype_name(tensor.dtype)}")
+    if device is not None and tensor.device != device:
+        raise InputError(f"{name} is on {tensor.device} and the other inputs are on {device}: move it with .to()")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(f"{name} requires a gradient and truetile is forward only: call under torch.no_grad()")
+
+
+def expect_writable(name: str, tensor: torch.Tensor) -> None:
+    """Refuse to write through an expanded view, whose elements share memory."""
+    if tensor.numel() and any(step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True)):
+        raise InputError(f"{name} is written to and is an expanded view: pass a tensor with memory of its own")

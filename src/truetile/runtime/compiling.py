@@ -1,0 +1,100 @@
+"""Compiling without running: ahead of time for the GPU that is present, or offline for any chip."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime._async_compile import AsyncCompileMode
+
+from truetile.arch import Arch
+from truetile.errors import DeviceError
+from truetile.runtime.device import INTERPRETING, cpu_as
+from truetile.runtime.launch import diverted
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel."""
+
+    name: str
+    shared_bytes: int
+    assembly: str  # PTX or AMDGCN
+    compiled: Any  # Triton's own record
+
+
+@contextmanager
+def compiling_ahead(progress: Callable[[int, int], None] | None = None) -> Iterator[list[Binary]]:
+    """Compile, in parallel, every kernel that the block would launch, and launch none.
+
+    Outputs within the block hold garbage. `progress` gets (done, total), and the list fills when the block ends.
+    """
+    binaries: list[Binary] = []
+    pending: dict[int, Any] = {}
+
+    def submit(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        if not INTERPRETING:
+            result = kernel.run(*arguments, grid=(1,), warmup=True, **options)
+            pending[id(result)] = result
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, AsyncCompileMode(pool) as mode:
+        token = diverted.set(submit)
+        try:
+            yield binaries
+        finally:
+            diverted.reset(token)
+        for done, _ in enumerate(as_completed(mode.raw_futures), 1):
+            if progress is not None:
+                progress(done, len(mode.raw_futures))
+    for result in pending.values():
+        compiled = result.result() if hasattr(result, "result") else result
+        assembly = compiled.asm["amdgcn" if "amdgcn" in compiled.asm else "ptx"]
+        binaries.append(Binary(compiled.name, compiled.metadata.shared, assembly, compiled))
+
+
+@contextmanager
+def compiling_for(arch: Arch) -> Iterator[list[Binary]]:
+    """As `compiling_ahead`, for ops on CPU tensors and a chip that need not be present."""
+    if INTERPRETING:
+        raise DeviceError("kernels cannot be compiled while TRITON_INTERPRET is set: unset it")
+    drivers = triton.runtime.driver
+    before, drivers._active = drivers._active, _AbsentCard(arch)
+    try:
+        with cpu_as(arch), compiling_ahead() as binaries:
+            yield binaries
+    finally:
+        drivers._active = before
+
+
+@contextmanager
+def watching_compiles() -> Iterator[list[str]]:
+    """List each kernel that is compiled, or read from Triton's disk cache, within the block."""
+    names: list[str] = []
+    knobs = triton.knobs.runtime
+    before, knobs.jit_post_compile_hook = knobs.jit_post_compile_hook, lambda **event: names.append(event["repr"])
+    try:
+        yield names
+    finally:
+        knobs.jit_post_compile_hook = before
+
+
+class _AbsentCard:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, arch: Arch) -> None:
+        self.arch = arch
+
+    def get_current_target(self) -> GPUTarget:
+        if self.arch.is_amd:
+            return GPUTarget("hip", self.arch.name, self.arch.wave)
+        return GPUTarget("cuda", int(self.arch.name[3:]), self.arch.wave)
+
+    def get_current_device(self) -> str:
+        return self.arch.name  # Triton keeps one cache of binaries for each value
+
+    def get_current_stream(self, device: str | None = None) -> int:
+        return 0

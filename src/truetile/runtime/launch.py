@@ -1,0 +1,87 @@
+"""The one place where a kernel is launched, so that every launch gets the options that keep its bits."""
+
+import contextlib
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from triton.runtime import _allocation
+
+from truetile.arch import Arch, Family
+from truetile.numerics import AMD_MATRIX_OPTIONS
+from truetile.planning import Plan
+from truetile.runtime.device import INTERPRETING
+
+if INTERPRETING:
+    from truetile.runtime import interpreter
+
+    interpreter.repair()
+
+# Set while launches are to be compiled and not run. It gets the kernel, its arguments and its options.
+diverted: ContextVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], None] | None] = ContextVar(
+    "diverted", default=None
+)
+
+
+def launch(
+    kernel: Any, programs: int, device: torch.device, arch: Arch, plan: Plan, *arguments: Any, **options: Any
+) -> None:
+    """Run `programs` programs of `kernel` on the current stream of `device`.
+
+    A grid has one axis, because the other two end at 65,535. From Hopper on, a kernel may start before the one ahead
+    of it has finished, so each calls `primitives.await_inputs()` before it touches memory.
+    """
+    if programs == 0:
+        return
+    arguments = tuple(_constant(value) if hasattr(value, "__dataclass_fields__") else value for value in arguments)
+    options |= {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": False}
+    if arch.family is Family.CDNA:
+        options |= AMD_MATRIX_OPTIONS
+    elif not arch.is_amd and int(arch.name[3:]) >= 90:
+        options["launch_pdl"] = True
+    with _on(device):
+        if (divert := diverted.get()) is not None:
+            divert(kernel, arguments, options)
+        elif INTERPRETING:
+            with np.errstate(all="ignore"):  # as on a GPU, infinities and NaN are ordinary values
+                kernel[(programs,)](*arguments)
+        else:
+            # Tensor descriptors that a kernel makes need scratch memory. The caller's allocator is put back after.
+            token = _allocation._allocator.set(_scratch)
+            try:
+                kernel.run(*arguments, grid=(programs,), warmup=False, **options)
+            finally:
+                _allocation._allocator.reset(token)
+
+
+class _Constant(str):
+    """A frozen dataclass as a compile-time argument.
+
+    It is a string because Triton writes a launch's constants as JSON whenever any library has set a compile hook.
+    """
+
+    def __getattribute__(self, name: str) -> Any:
+        record = str.__getattribute__(self, "__dict__")["record"]
+        if not name.startswith("_") and hasattr(record, name):
+            return getattr(record, name)
+        return str.__getattribute__(self, name)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _constant(record: Any) -> _Constant:
+    constant = _Constant(repr(record))
+    str.__getattribute__(constant, "__dict__")["record"] = record
+    return constant
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if device.type == "cuda" and device.index not in (None, torch.cuda.current_device()):
+        return torch.cuda.device(device)
+    return contextlib.nullcontext()
+
+
+def _scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cuda")

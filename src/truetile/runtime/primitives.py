@@ -1,0 +1,31 @@
+"""Device functions that several ops share. Triton and Gluon kernels can both call them."""
+
+import triton
+import triton.language as tl
+from triton.language import target_info
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from truetile.runtime.device import INTERPRETING
+
+
+@triton.constexpr_function
+def overlaps_launches() -> bool:
+    """Whether a kernel can start while the one before it still runs (programmatic dependent launch)."""
+    return not INTERPRETING and bool(target_info.cuda_capability_geq(9))
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Wait for earlier kernels on the stream, and let the next one start. Call it before any load or store."""
+    if overlaps_launches():
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def halve_to(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Add the two halves of each row until WIDTH columns are left. Unlike `tl.sum`, the order is the same in any layout."""
+    for _ in tl.static_range(16):
+        if values.shape[1] > WIDTH:
+            values = tl.sum(tl.reshape(values, (values.shape[0], 2, values.shape[1] // 2)), 1)
+    return values

@@ -1,0 +1,28 @@
+"""Every op's cases: right against float64, and the same bits under every plan."""
+
+import pytest
+import torch
+
+from truetile.ops.case import relative_error, same_bits
+from truetile.ops.registry import all_cases, under_each_plan
+
+CASES = all_cases()
+INTERPRETED_PLANS = 3  # a GPU runs them all
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernel_is_right_and_every_plan_gives_its_bits(name, device, poisoned):
+    trial = CASES[name].build(device)
+    runs = under_each_plan(trial, None if device.type == "cuda" else INTERPRETED_PLANS)
+    _, default = next(runs)
+    for result, exact in zip(default, trial.exact(), strict=True):
+        assert relative_error(result, exact) <= trial.tolerance
+    for plan, outputs in runs:
+        assert all(same_bits(a, b) for a, b in zip(default, outputs, strict=True)), plan
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_reference_is_right(name, references, poisoned):
+    trial = CASES[name].build(torch.device("cpu"))
+    for result, exact in zip(trial.run(), trial.exact(), strict=True):
+        assert relative_error(result, exact) <= trial.tolerance
