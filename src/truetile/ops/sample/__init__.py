@@ -1,0 +1,1 @@
+"""Seeded sampling of one token from each row of logits."""
