@@ -42,3 +42,18 @@ def expect_writable(name: str, tensor: torch.Tensor) -> None:
     """Refuse to write through an expanded view, whose elements share memory."""
     if tensor.numel() and any(step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True)):
         raise InputError(f"{name} is written to and is an expanded view: pass a tensor with memory of its own")
+
+
+def expect_apart(name: str, written: torch.Tensor, **read: torch.Tensor | None) -> None:
+    """Refuse to write within the memory that an input spans, since other programs may still be reading it."""
+    first, end = _span(written)
+    for other, tensor in read.items():
+        if tensor is not None:
+            other_first, other_end = _span(tensor)
+            if max(first, other_first) < min(end, other_end):
+                raise InputError(f"{name} lies within the memory of {other}: pass a tensor with memory of its own")
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1 if tensor.numel() else 0) * tensor.element_size()

@@ -1,0 +1,60 @@
+"""Triton for format files, and the device functions that they share with the kernels that read them.
+
+A format's device decoder lies beside its reference, and the reference must load where Triton is not installed.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+try:
+    import triton.language as tl
+    from triton import jit
+except ImportError:
+    tl = None
+
+    def jit(function: Any) -> Any:
+        return function
+
+
+__all__ = ["has_far_strides", "is_aligned", "jit", "prefetch_bytes", "tile_pointers", "tl"]
+
+LONGEST_TILE_SIDE = 1024
+
+
+def has_far_strides(*tensors: torch.Tensor | None) -> bool:
+    """Whether an offset within one tile of some matrix may not fit in 32 bits."""
+    return any(tensor is not None and sum(tensor.stride()) * LONGEST_TILE_SIDE >= 2**31 for tensor in tensors)
+
+
+def is_aligned(matrix: torch.Tensor) -> bool:
+    """Whether each row is a separate, unbroken run of whole 16-byte words, as a copy engine needs."""
+    (_, length), (row_stride, step), size = matrix.shape, matrix.stride(), matrix.element_size()
+    return step == 1 and 0 < length <= row_stride and (matrix.data_ptr() | row_stride * size | length * size) % 16 == 0
+
+
+@jit
+def tile_pointers(
+    matrix: Any, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FAR: tl.constexpr
+) -> tl.tensor:
+    """The tile whose corner is (row, column). The corner's offset is 64-bit, and those within the tile only if FAR."""
+    down, across = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    if FAR:
+        down, across = down.to(tl.int64), across.to(tl.int64)
+    corner = matrix.base + tl.cast(row, tl.int64) * matrix.row_stride + tl.cast(column, tl.int64) * matrix.column_stride
+    return corner + (down[:, None] * matrix.row_stride + across[None, :] * matrix.column_stride)
+
+
+@jit
+def prefetch_bytes(pointers: tl.tensor, sizes: tl.tensor) -> None:
+    """Ask L2 for `sizes` bytes at each pointer, on Hopper and later. Both are multiples of 16, and a size may be 0."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;}",
+        "=r,l,r",
+        [pointers.to(tl.int64), sizes],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -1,0 +1,1 @@
+"""Reading the rows of an embedding table, in any weight format."""

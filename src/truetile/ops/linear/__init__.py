@@ -1,0 +1,1 @@
+"""Matrix products with fused epilogues: `linear` and `gate_up`."""

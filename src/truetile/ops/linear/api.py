@@ -1,0 +1,121 @@
+"""`linear` and `gate_up`: their checks, and the choice between the kernel and the reference."""
+
+import math
+
+import torch
+
+from truetile.arch import Arch
+from truetile.errors import InputError, UnsupportedError
+from truetile.formats.dense import as_weight
+from truetile.formats.weight import Weight
+from truetile.ops.linear import reference
+from truetile.runtime.checks import FLOATS, dtype_name, expect, expect_apart, expect_writable
+from truetile.runtime.device import arch_of
+
+_LONGEST_SIDE = 2**31 - 2**16  # a row, column or depth index is 32-bit, and a last tile reaches past the end
+
+
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor | Weight,
+    bias: torch.Tensor | None = None,
+    *,
+    residual: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """x[..., K] times the transpose of weight[N, K], plus bias[N], plus residual[..., N].
+
+    The product and the bias are summed in float32 and rounded once to `out_dtype`, which is the type of x or float32,
+    and defaults to that of `out` or else of x. The residual is added after that rounding, so the result has the bytes
+    of `linear(x, weight, bias) + residual`. `out` may be the residual itself.
+    """
+    weight = _check_product(x, "weight", weight)
+    shape, out_dtypes = (*x.shape[:-1], weight.shape[0]), dict.fromkeys((x.dtype, torch.float32))
+    if out_dtype is not None and out_dtype not in out_dtypes:
+        raise InputError(f"out_dtype must be {' or '.join(map(dtype_name, out_dtypes))}, and is {out_dtype}")
+    if bias is not None:
+        expect("bias", bias, shape[-1:], x.dtype, x.device)
+    if out is not None:
+        expect("out", out, shape, out_dtype or out_dtypes, x.device)
+        out_dtype = out.dtype
+    out_dtype = out_dtype or x.dtype
+    if residual is not None:
+        expect("residual", residual, shape, dict.fromkeys((x.dtype, out_dtype)), x.device)
+    if out is not None:
+        in_place = residual is not None and _is_same_view(out, residual)
+        expect_writable("out", out)
+        expect_apart("out", out, x=x, weight=weight.plain, bias=bias, residual=None if in_place else residual)
+    if (arch := arch_of(x.device)) is None:
+        result = reference.linear(x, weight.decode(), bias, residual, out_dtype)
+        return result if out is None else out.copy_(result)
+    return _launch(arch, x, (weight,), out, out_dtype, bias, residual)
+
+
+def gate_up(
+    x: torch.Tensor,
+    gate_weight: torch.Tensor | Weight,
+    up_weight: torch.Tensor | Weight,
+    *,
+    activation: str = "silu",
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`activation(linear(x, gate_weight)) * linear(x, up_weight)` in one launch, with the same roundings.
+
+    The activation is "silu", "gelu" or "gelu_tanh". The two weights have one shape, and may differ in format.
+    """
+    gate, up = _check_product(x, "gate_weight", gate_weight), _check_product(x, "up_weight", up_weight)
+    if gate.shape != up.shape:
+        raise InputError(f"up_weight must have the shape of gate_weight, {gate.shape}, and has {up.shape}")
+    if not isinstance(activation, str) or activation not in reference.ACTIVATIONS:
+        raise UnsupportedError(f"activation {activation!r} is not supported: use {', '.join(reference.ACTIVATIONS)}")
+    if out is not None:
+        expect("out", out, (*x.shape[:-1], gate.shape[0]), x.dtype, x.device)
+        expect_writable("out", out)
+        expect_apart("out", out, x=x, gate_weight=gate.plain, up_weight=up.plain)
+    if (arch := arch_of(x.device)) is None:
+        result = reference.gate_up(x, gate.decode(), up.decode(), activation)
+        return result if out is None else out.copy_(result)
+    return _launch(arch, x, (gate, up), out, x.dtype, activation=activation)
+
+
+def _check_product(x: torch.Tensor, name: str, weight: torch.Tensor | Weight) -> Weight:
+    expect("x", x, None, FLOATS)
+    weight = as_weight(name, weight, x.dtype, x.device)
+    if x.shape[-1:] != weight.shape[1:]:
+        raise InputError(
+            f"x must have shape (..., {weight.shape[1]}) to match {name} of shape {weight.shape}, "
+            f"and has {tuple(x.shape)}: a weight is (outputs, inputs)"
+        )
+    return weight
+
+
+def _is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return (a.data_ptr(), a.stride(), a.dtype) == (b.data_ptr(), b.stride(), b.dtype)
+
+
+def _launch(
+    arch: Arch,
+    x: torch.Tensor,
+    weights: tuple[Weight, ...],
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype,
+    bias: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    activation: str | None = None,
+) -> torch.Tensor:
+    """Fold the leading axes into rows, and run the kernel."""
+    from truetile.ops.linear.launcher import multiply
+
+    rows, (columns, depth) = math.prod(x.shape[:-1]), weights[0].shape
+    if max(rows, columns, depth) > _LONGEST_SIDE:
+        raise UnsupportedError(f"a product of {rows} x {depth} by {columns} is too long: keep each side under 2^31")
+    if out is None:
+        out = torch.empty((*x.shape[:-1], columns), dtype=out_dtype, device=x.device)
+    matrix = out.reshape(rows, columns)
+    if residual is not None:
+        residual = residual.reshape(rows, columns)
+    multiply(arch, x.reshape(rows, depth), weights, matrix, bias=bias, residual=residual, activation=activation)
+    if matrix.data_ptr() != out.data_ptr():  # its leading axes do not fold into one stride
+        out.copy_(matrix.view(out.shape))
+    return out

@@ -1,0 +1,38 @@
+"""What `linear` and `gate_up` compute, in plain PyTorch on decoded weights."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+_WIDENED_ELEMENTS = 2**18  # a megabyte of float32, which stays in a CPU's cache
+
+
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """x weight^T + bias, rounded once to `out_dtype`, and then the residual added."""
+    if out_dtype in (None, x.dtype):
+        result = functional.linear(x, weight, bias)
+    else:
+        # Block by block, so that a model's head is never held whole in the wider type.
+        wide, blocks = x.to(out_dtype), weight.split(_WIDENED_ELEMENTS // max(weight.shape[1], 1) + 1)
+        result = torch.cat([functional.linear(wide, block.to(out_dtype)) for block in blocks], -1)
+        if bias is not None:
+            result += bias
+    return result if residual is None else result.add_(residual)
+
+
+def gate_up(x: torch.Tensor, gate_weight: torch.Tensor, up_weight: torch.Tensor, activation: str) -> torch.Tensor:
+    """Gate, up, the activation and their product are each rounded to the type of x."""
+    return ACTIVATIONS[activation](functional.linear(x, gate_weight)).mul_(functional.linear(x, up_weight))
