@@ -1,0 +1,1 @@
+"""RMSNorm, alone or after a residual add."""

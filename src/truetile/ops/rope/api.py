@@ -1,0 +1,125 @@
+"""Rotary position embedding on `[tokens, heads, head size]` tensors of any strides."""
+
+import torch
+
+from truetile.errors import InputError, UnsupportedError
+from truetile.ops.norm.api import check_eps
+from truetile.ops.rope import reference
+from truetile.ops.rope.spec import LARGEST_HEAD, Rope
+from truetile.runtime.checks import FLOATS, INDICES, dtype_name, expect, expect_writable
+from truetile.runtime.device import arch_of
+
+__all__ = ["Rope", "rope", "rope_and_cache"]
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+def rope(
+    q: torch.Tensor,
+    k: torch.Tensor | None,
+    positions: torch.Tensor,
+    spec: Rope,
+    *,
+    table: torch.Tensor | None = None,
+    inplace: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Rotate each head of `q` and `k` by its token's position, and return both.
+
+    The angles come from `positions` and `spec`, or from `table`, which is laid out as `spec.table(...)` is. A position
+    outside the table gives zeros in the rotary part.
+    """
+    _check(q, positions, spec, table)
+    if k is not None:
+        expect("k", k, (q.shape[0], "kv_heads", q.shape[2]), q.dtype, q.device)
+    if inplace:
+        _check_targets("q", q, "k", k)
+    arch = arch_of(q.device)
+    if arch is None:
+        new_q, new_k = reference.rope(q, k, positions, spec, table)
+        if not inplace:
+            return new_q, new_k
+        return q.copy_(new_q), None if k is None or new_k is None else k.copy_(new_k)
+    from truetile.ops.rope import launches
+
+    return launches.rope(arch, q, k, positions, spec, table, inplace)
+
+
+def rope_and_cache(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    positions: torch.Tensor,
+    spec: Rope,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: torch.Tensor,
+    *,
+    table: torch.Tensor | None = None,
+    q_norm: torch.Tensor | None = None,
+    k_norm: torch.Tensor | None = None,
+    eps: float = 1e-6,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+) -> torch.Tensor:
+    """Normalise and rotate `q` and `k`, write `k` and `v` to a paged cache, and return the new `q`, in one launch.
+
+    The bits are those of `rms_norm` with the weights `q_norm` and `k_norm`, where given, and then `rope`. A cache is
+    `[pages, page_size, kv_heads, head_size]`, and a token's slot is `page * page_size + offset`. A slot outside the
+    cache, such as -1, writes nothing. An fp8 cache stores `value / scale`, saturating.
+    """
+    _check(q, positions, spec, table)
+    (tokens, _, head_size), dtype, device = q.shape, q.dtype, q.device
+    expect("k", k, (tokens, "kv_heads", head_size), dtype, device)
+    expect("v", v, k.shape, dtype, device)
+    expect("k_cache", k_cache, ("pages", "page_size", k.shape[1], head_size), (dtype, *_FP8), device)
+    expect("v_cache", v_cache, k_cache.shape, k_cache.dtype, device)
+    _check_targets("k_cache", k_cache, "v_cache", v_cache)
+    expect("slots", slots, (tokens,), INDICES, device)
+    for name, weight in (("q_norm", q_norm), ("k_norm", k_norm)):
+        if weight is not None:
+            expect(name, weight, (head_size,), FLOATS, device)
+    check_eps(eps)
+    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
+        if scale is not None:
+            _check_scale(name, scale, k_cache.dtype)
+    arguments = q, k, v, positions, spec, k_cache, v_cache, slots, table, q_norm, k_norm, eps, k_scale, v_scale
+    arch = arch_of(device)
+    if arch is None:
+        return reference.rope_and_cache(*arguments)
+    if k_cache.dtype == torch.float8_e4m3fn and not arch.is_amd and int(arch.name[3:]) < 89:
+        raise UnsupportedError(f"k_cache is float8_e4m3fn, which Triton cannot write on {arch.name}: use float8_e5m2")
+    from truetile.ops.rope import launches
+
+    return launches.rope_and_cache(arch, *arguments)
+
+
+def _check(q: torch.Tensor, positions: torch.Tensor, spec: Rope, table: torch.Tensor | None) -> None:
+    expect("q", q, ("tokens", "heads", "head_size"), FLOATS)
+    tokens, _, head_size = q.shape
+    expect("positions", positions, (tokens,), INDICES, q.device)
+    if not isinstance(spec, Rope):
+        raise InputError(f"spec must be a truetile.Rope, and is a {type(spec).__name__}")
+    if spec.rotary_size > head_size:
+        raise InputError(f"rotary_size is {spec.rotary_size} and must be at most the head size of q, {head_size}")
+    if head_size > LARGEST_HEAD:
+        raise UnsupportedError(f"q has heads of {head_size} and the limit is {LARGEST_HEAD}: view it as more heads")
+    if table is not None:
+        expect("table", table, ("length", spec.rotary_size), torch.float32, q.device)
+
+
+def _check_targets(name: str, tensor: torch.Tensor, other_name: str, other: torch.Tensor | None) -> None:
+    expect_writable(name, tensor)
+    if other is not None:
+        expect_writable(other_name, other)
+        if tensor.data_ptr() == other.data_ptr() and tensor.numel() and other.numel():
+            raise InputError(f"{name} and {other_name} are both written to and share memory: pass separate tensors")
+
+
+def _check_scale(name: str, scale: float, cache_dtype: torch.dtype) -> None:
+    if cache_dtype not in _FP8:
+        raise InputError(f"{name} is for an fp8 cache, and the cache is {dtype_name(cache_dtype)}: leave it out")
+    if not isinstance(scale, int | float):
+        raise InputError(f"{name} must be a Python float, and is a {type(scale).__name__}")
+    if not _FLOAT32.tiny <= scale <= _FLOAT32.max:
+        raise InputError(f"{name} must be positive and within float32's range, and is {scale}")
