@@ -1,0 +1,1 @@
+"""Attention over dense, padded, ragged and paged keys, with one softmax arithmetic."""
