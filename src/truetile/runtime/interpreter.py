@@ -76,6 +76,16 @@ def repair() -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    plain_reduce = interpreter.ReduceOps.apply_impl
+
+    def reduce(self: Any, inputs: Any) -> Any:
+        if self.combine_fn is not tl.standard._xor_combine:
+            return plain_reduce(self, inputs)
+        # tl.sort is made of these, and the interpreter would take them an element at a time.
+        folded = np.bitwise_xor.reduce(inputs[0].handle.data, axis=self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(folded, inputs[0].dtype)
+
+    interpreter.ReduceOps.apply_impl = reduce
     builder.cast_impl = builder.create_fp_to_fp = cast
     builder.get_bf16 = lambda self, value: _narrow([value], tl.bfloat16)
     builder.binary_op, builder.unary_op = _in_float32(builder.binary_op), _in_float32(builder.unary_op)
