@@ -2,10 +2,10 @@
 
 A token's score is its logit plus noise, and the best score wins. Without top-k or top-p that is all there is to it.
 
-With either, the winner is the best score among the logits at or above a cut that depends on the whole row. So each chunk
-leaves enough to answer for any cut: its sorted logits, their running probability, and the few tokens that would win
-it under some cut. The second launch then bisects for the cut, and never reads the whole row. Every comparison and sum
-across tokens is of integers, so no layout can change a token.
+With either, the winner is the best score among the logits at or above a cut that depends on the whole row. So each
+chunk leaves enough to answer for any cut: its sorted logits, their running probability, and the few tokens that would
+win it under some cut. The second launch then bisects for the cut, and never reads the whole row. Every comparison and
+sum across tokens is of integers, so no layout can change a token.
 """
 
 from collections.abc import Sequence
@@ -257,9 +257,9 @@ def _odds(keys: tl.tensor, greatest: tl.tensor, temperature: tl.tensor) -> tl.te
 @triton.jit
 def _bid(scores: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """Integers whose maximum has the best score and, of equal scores, the lowest token."""
-    return (_key(scores).to(tl.int64) << 32) | (LAST_TOKEN - tokens).to(tl.int64)
+    return (_key(scores).to(tl.int64) << 32) | (tokens ^ LAST_TOKEN).to(tl.int64)
 
 
 @triton.jit
 def _bidder(bid: tl.tensor) -> tl.tensor:
-    return LAST_TOKEN - bid.to(tl.int32)
+    return bid.to(tl.int32) ^ LAST_TOKEN

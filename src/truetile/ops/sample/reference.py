@@ -28,9 +28,8 @@ def sample(
         if heat > 0:
             heat = min(heat, HOTTEST)
             scores = scores.masked_fill(scores < cut(scores, heat, count, share), -math.inf)
-            scores = scores.add(
-                gumbel(random_words(seed, position, len(scores), scores.device), scores.dtype), alpha=heat
-            )
+            noise = gumbel(random_words(seed, position, len(scores), scores.device), scores.dtype)
+            scores = scores.add(noise, alpha=heat)
         tokens[row] = scores.argmax()
     return tokens.int()
 
@@ -52,7 +51,7 @@ def gumbel(words: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def random_words(seed: int, position: int, tokens: int, device: torch.device) -> torch.Tensor:
-    """32 bits for each token: word `token % 4` of Philox4x32-10 with the seed as key, at (token // 4, position, 0, 0)."""
+    """32 bits for each token: word `token % 4` of Philox4x32-10, keyed by the seed, at (token // 4, position, 0, 0)."""
     a = torch.arange(ceil_div(tokens, 4), device=device)
     b, c, d = torch.full_like(a, position & _WORD), torch.zeros_like(a), torch.zeros_like(a)
     low_key, high_key = seed & _WORD, seed >> 32 & _WORD
