@@ -1,0 +1,83 @@
+"""The checkpoints that transformers saves: config.json, tokenizer.json and safetensors, in one file or in shards."""
+
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from truetile.checkpoints.folder import Folder, one_line, read_json
+from truetile.checkpoints.tokenizer import Tokenizer, read_tokenizer
+from truetile.errors import CheckpointError, UnsupportedError
+
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+class SafetensorsCheckpoint:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+
+    def config(self) -> dict[str, Any]:
+        return read_json(self.folder.require("config.json"))
+
+    def tokenizer(self) -> Tokenizer:
+        return read_tokenizer(self.folder)
+
+    def tensors(self) -> "Shards":
+        found = self.folder.require(_WHOLE, _INDEX)
+        paths = [found] if found.name == _WHOLE else [self.folder.require(name) for name in _shard_names(found)]
+        return Shards(str(self.folder), paths)
+
+
+class Shards:
+    """Tensors in memory-mapped files. Opening a file checks its header against its length."""
+
+    def __init__(self, owner: str, paths: list[Path]) -> None:
+        self.owner = owner
+        self.files: dict[str, Any] = {}
+        for path in paths:
+            file = _open(path)
+            self.files |= dict.fromkeys(file.keys(), file)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.files
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        if name not in self.files:
+            raise CheckpointError(f"{self.owner} lacks the tensor {name}: use the weights that go with its config.json")
+        header = self.files[name].get_slice(name)
+        if header.get_dtype() not in _FLOATS:
+            raise UnsupportedError(f"tensor {name} is {header.get_dtype()}: use a checkpoint in BF16, F16 or F32")
+        if (found := tuple(header.get_shape())) != shape:
+            raise CheckpointError(
+                f"tensor {name} has shape {found} and config.json implies {shape}: use files that go together"
+            )
+
+    def read(self, name: str) -> torch.Tensor:
+        return self.files[name].get_tensor(name)
+
+
+def _shard_names(index: Path) -> list[str]:
+    homes = read_json(index).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(name, str) for name in homes.values()):
+        raise CheckpointError(f"{index} needs a weight_map from tensor names to file names: fetch it again")
+    names = sorted(set(homes.values()))
+    for name in names:
+        if not name.isprintable() or PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise CheckpointError(f"{index} names {name!r}, which is not within its folder: fetch it again")
+    return names
+
+
+def _open(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            if file.read(23) == b"version https://git-lfs":
+                raise CheckpointError(f"{path} is a Git LFS pointer and not the weights: run `git lfs pull`")
+        return safe_open(path, framework="pt")
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror or one_line(error)}") from error
+    except SafetensorError as error:
+        raise CheckpointError(
+            f"{path} is truncated or corrupt ({one_line(error)}): delete it and fetch it again"
+        ) from error

@@ -1,0 +1,116 @@
+"""Text to token ids and back."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tokenizers
+
+from truetile.checkpoints.chat import ChatTemplate
+from truetile.checkpoints.folder import Folder, one_line, read_json, read_text
+from truetile.errors import CheckpointError, InputError
+
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+
+
+class Tokenizer:
+    """A vocabulary, the chat template that goes with it, and the tokens that end a reply."""
+
+    def __init__(self, codec: tokenizers.Tokenizer, chat: ChatTemplate | None, stop_tokens: Iterable[int]) -> None:
+        codec.no_truncation()  # tokenizer.json may keep both from training
+        codec.no_padding()
+        self.codec, self.chat, self.stop_tokens = codec, chat, frozenset(stop_tokens)
+        special = {token for token, added in codec.get_added_tokens_decoder().items() if added.special}
+        self.unprinted = self.stop_tokens | special
+
+    def encode(self, text: str, *, raw: bool) -> list[int]:
+        """The tokens of `text` as it stands if `raw`, and otherwise as a user's turn in a chat."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"a prompt is not valid Unicode at character {error.start}: pass it as UTF-8") from error
+        if raw:
+            encoding = self.codec.encode(text)
+            token_ids = encoding.ids
+            start_doubled = encoding.sequence_ids[:2] == [None, 0] and token_ids[0] == token_ids[1]
+            return token_ids[1:] if start_doubled else token_ids
+        if self.chat is None:
+            raise InputError("this model has no chat template: pass raw=True (--raw) to continue the prompt as it is")
+        # The template writes every special token itself.
+        return self.codec.encode(self.chat.render([{"role": "user", "content": text}]), add_special_tokens=False).ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self.codec.decode([token for token in token_ids if token not in self.unprinted])
+
+
+class TextStream:
+    """Decodes a token at a time. The pieces join to exactly `Tokenizer.decode` of all the tokens."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.shown: list[int] = []  # the last piece's tokens: a decoder may treat the start of a text differently
+        self.held: list[int] = []
+
+    def push(self, token: int) -> str:
+        """The text that no later token can change."""
+        spelling = self.tokenizer.codec.id_to_token(token)
+        if spelling is None or token in self.tokenizer.unprinted:
+            return ""
+        self.held.append(token)
+        if _BYTE_TOKEN.fullmatch(spelling):  # one bad byte spoils the whole run of byte tokens that it is in
+            return ""
+        piece = self.rest()
+        if piece.endswith("\N{REPLACEMENT CHARACTER}"):  # perhaps the first bytes of a character
+            return ""
+        self.shown, self.held = self.held, []
+        return piece
+
+    def rest(self) -> str:
+        """The text that is being held back."""
+        decode = self.tokenizer.codec.decode
+        return decode(self.shown + self.held)[len(decode(self.shown)) :]
+
+
+def read_tokenizer(folder: Folder) -> Tokenizer:
+    """The tokenizer of a folder that transformers saved."""
+    path = folder.require("tokenizer.json")
+    text = read_text(path)
+    try:
+        codec = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing more specific
+        raise CheckpointError(f"{path} is truncated or corrupt ({one_line(error)}): fetch it again") from error
+    settings = folder.optional_json("tokenizer_config.json")
+    special = _special_tokens(folder.optional_json("special_tokens_map.json")) | _special_tokens(settings)
+    stop_tokens = _end_tokens("config.json", read_json(folder.require("config.json")))
+    stop_tokens += _end_tokens("generation_config.json", folder.optional_json("generation_config.json"))
+    if "eos_token" in special and (end := codec.token_to_id(special["eos_token"])) is not None:
+        stop_tokens.append(end)
+    source = _template_source(folder, settings)
+    return Tokenizer(codec, ChatTemplate(source, special) if source else None, stop_tokens)
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    entries = {name: settings.get(name) for name in _SPECIAL_NAMES}
+    spellings = {name: entry.get("content") if isinstance(entry, dict) else entry for name, entry in entries.items()}
+    return {name: spelling for name, spelling in spellings.items() if isinstance(spelling, str)}
+
+
+def _end_tokens(file: str, settings: dict[str, Any]) -> list[int]:
+    value = settings.get("eos_token_id")
+    token_ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token) is int for token in token_ids):
+        raise CheckpointError(f"eos_token_id in {file} must be an integer or a list of them, and is {value!r}")
+    return token_ids
+
+
+def _template_source(folder: Folder, settings: dict[str, Any]) -> str | None:
+    if (path := folder.find("chat_template.jinja")) is not None:
+        return read_text(path)
+    source = settings.get("chat_template")
+    if isinstance(source, list):  # several, by name
+        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+        source = next(named, {}).get("template")
+    if source is not None and not isinstance(source, str):
+        raise CheckpointError(f"chat_template in tokenizer_config.json must be text, and is a {type(source).__name__}")
+    return source

@@ -1,0 +1,1 @@
+"""Generation: a scheduler picks each step's tokens, and a runner puts them through the model."""

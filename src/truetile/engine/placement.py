@@ -1,0 +1,155 @@
+"""Where a model runs, in which type, and how much of that device's memory its cache gets."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from truetile import numerics
+from truetile.engine.sampling import expect_integer
+from truetile.errors import DeviceError, InputError
+from truetile.models.config import ModelConfig
+from truetile.models.weights import parameter_count
+from truetile.planning import ceil_div, ceil_power_of_two
+from truetile.runtime.checks import FLOATS, dtype_name
+from truetile.runtime.device import INTERPRETING, arch_of
+
+MIB, GIB = 2**20, 2**30
+
+_DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_REFERENCE_PAGE_SIZE = 16
+_SPLIT_WORKSPACE = 256 * MIB  # attention's partial results
+_GPU_CODE = 256 * MIB  # kernels and graphs, which lie outside torch's allocator
+# The share of the memory left over that the cache may take. The CPU's doubles for a moment as it grows.
+_CACHE_SHARE = {"cuda": 0.9, "cpu": 0.5}
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch: int = 64
+    chunk_tokens: int = 2048
+    cache_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        expect_integer("max_batch", self.max_batch, 1, 4096)
+        expect_integer("chunk_tokens", self.chunk_tokens, 1, 65536)
+        if self.cache_tokens is not None:
+            expect_integer("cache_tokens", self.cache_tokens, 1, 2**30)
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    """The device asked for, or else a GPU if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() and not INTERPRETING else "cpu"
+    named = re.fullmatch(r"cpu(?::0)?|(cuda)(?::(\d{1,9}))?", str(device))
+    if named is None:
+        raise InputError(f"device must be 'cpu', or 'cuda' or 'cuda:N' for an AMD or NVIDIA GPU, and is {device!r}")
+    if named[1] is None:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise DeviceError(f"device is '{device}' and torch sees no GPU: use 'cpu', or install a GPU build of torch")
+    index = torch.cuda.current_device() if named[2] is None else int(named[2])
+    if index >= (count := torch.cuda.device_count()):
+        raise DeviceError(f"device is '{device}' and there is no such GPU: use cuda:0 to cuda:{count - 1}")
+    return torch.device("cuda", index)
+
+
+def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    if dtype is None:
+        return None
+    name = str(dtype).removeprefix("torch.")
+    if (found := _DTYPES.get(_SHORT_NAMES.get(name, name))) is None:
+        raise InputError(f"dtype must be one of {', '.join(_DTYPES)}, and is {dtype!r}")
+    return found
+
+
+def default_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    if arch_of(device) is None:
+        return torch.float32
+    return torch.float16 if config.stored_dtype == "float16" else torch.bfloat16
+
+
+def what_runs(device: torch.device) -> str:
+    arch = arch_of(device)
+    if arch is None:
+        return "the PyTorch references on the CPU"
+    if INTERPRETING:
+        return "the kernels in Triton's interpreter on the CPU"
+    return f"the kernels for {arch.name} on {torch.cuda.get_device_name(device)} ({device})"
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**62]
+    with suppress(OSError):
+        bounds += [1024 * int(kib) for kib in re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())]
+    with suppress(OSError, ValueError):  # a container's limit, or the word "max"
+        bounds.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(bounds)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a model needs of a device's memory."""
+
+    config: ModelConfig
+    dtype: torch.dtype
+    device: torch.device
+    limits: Limits
+
+    @property
+    def page_size(self) -> int:
+        """One page is one key tile."""
+        arch, head_size = arch_of(self.device), self.config.head_size
+        if arch is None:
+            return _REFERENCE_PAGE_SIZE
+        return numerics.attention_numerics(arch, self.dtype.itemsize, head_size, head_size, cached=True).key_tile
+
+    @property
+    def weight_bytes(self) -> int:
+        return parameter_count(self.config) * self.dtype.itemsize
+
+    @property
+    def page_bytes(self) -> int:
+        """A page in every layer, and the rows of RoPE's table that it may call for."""
+        keys_and_values = 2 * self.config.layers * self.config.kv_heads * self.dtype.itemsize
+        return self.page_size * self.config.head_size * (keys_and_values + 4)
+
+    @property
+    def working_bytes(self) -> int:
+        """A bound on the activations and logits of the largest step, and on a GPU those that the graphs keep."""
+        config = self.config
+        widths = 6 * config.hidden + 3 * config.intermediate + 5 * config.q_heads * config.head_size
+        activations = ceil_power_of_two(self.limits.chunk_tokens) * widths * self.dtype.itemsize
+        logits = ceil_power_of_two(self.limits.max_batch) * config.vocabulary * 4
+        if self.device.type == "cpu":
+            return activations + 4 * logits
+        return 2 * (activations + _SPLIT_WORKSPACE) + 6 * logits + _GPU_CODE
+
+    def cache_pages(self, *, loaded: bool) -> int:
+        """How many pages to allocate. Refuses a model, or a cache that was asked for, that does not fit."""
+        free = free_bytes(self.device) + (self.weight_bytes if loaded else 0)
+        spare = free - self.weight_bytes - self.working_bytes
+        if spare * _CACHE_SHARE[self.device.type] < self.page_bytes:
+            narrower = "dtype bfloat16, " if self.dtype == torch.float32 else ""
+            raise DeviceError(
+                f"the model does not fit: its weights need {self.weight_bytes / GIB:,.1f} GiB and its steps "
+                f"{(self.working_bytes + self.page_bytes) / GIB:,.1f} GiB, and {self.device} has {free / GIB:,.1f} GiB "
+                f"free: use {narrower}a smaller model or another device"
+            )
+        usable = self.limits.max_batch * ceil_div(self.config.context, self.page_size)
+        if self.limits.cache_tokens is None:
+            return min(usable, int(spare * _CACHE_SHARE[self.device.type]) // self.page_bytes, 2**30 // self.page_size)
+        pages = min(usable, ceil_div(self.limits.cache_tokens, self.page_size))
+        if pages * self.page_bytes > spare:
+            raise DeviceError(
+                f"cache_tokens is {self.limits.cache_tokens:,} and {self.device} has room for "
+                f"{spare // self.page_bytes * self.page_size:,} beside the model: lower it"
+            )
+        return pages
