@@ -36,7 +36,7 @@ def launch(
     """
     if programs == 0:
         return
-    arguments = tuple(_constant(value) if hasattr(value, "__dataclass_fields__") else value for value in arguments)
+    arguments = tuple(_constant(value) if _is_record(value) else value for value in arguments)
     options |= {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": False}
     if arch.family is Family.CDNA:
         options |= AMD_MATRIX_OPTIONS
@@ -68,6 +68,11 @@ class _Constant(str):
         if not name.startswith("_") and hasattr(record, name):
             return getattr(record, name)
         return str.__getattribute__(self, name)
+
+
+def _is_record(value: Any) -> bool:
+    """Whether `value` is a frozen dataclass. A tensor descriptor is a dataclass too, and is not frozen."""
+    return hasattr(value, "__dataclass_params__") and value.__dataclass_params__.frozen
 
 
 @lru_cache(maxsize=4096, typed=True)
