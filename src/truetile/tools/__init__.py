@@ -1,1 +1,1 @@
-"""What the commands other than `generate` do."""
+"""The work behind the commands, and how it is shown."""

@@ -1,0 +1,108 @@
+"""The `truetile` command. A command imports what it needs when it runs, so `--help` loads no torch."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Annotated, NoReturn
+
+import typer
+from typer import Argument, Option
+
+import truetile
+from truetile.tools import console
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a local folder.")]
+Dtype = Annotated[str | None, Option(help="float32, float16 or bfloat16.", show_default="chosen for the device")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. AMD GPUs are cuda too.", show_default="a GPU if any")]
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context, version: Annotated[bool, Option("--version", help="Print the version and exit.")] = False
+) -> None:
+    """Run language models on kernels whose results never depend on the batch or the launch."""
+    if version:
+        print(f"truetile {truetile.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        context.fail("Missing command.")
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompts: Annotated[list[str], Option("--prompt", metavar="TEXT", help="Repeat it to run several in one batch.")],
+    raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
+    max_tokens: Annotated[int, Option(min=0, help="The most tokens to generate for each prompt.")] = 256,
+    temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int, Option(min=0, help="Draw from this many likeliest tokens. 0 is off.")] = 0,
+    top_p: Annotated[float, Option(min=0, max=1, help="Draw from this share of the probability. 1 is off.")] = 1.0,
+    seed: Annotated[int, Option(help="The same seed draws the same tokens.")] = 0,
+    dtype: Dtype = None,
+    device: Device = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON line a prompt, with token ids and a hash.")] = False,
+) -> None:
+    """Generate text from a model."""
+    with console.showing_progress() as progress:
+        engine = truetile.load(model, dtype=dtype, device=device, progress=progress)
+    print(engine.description, file=sys.stderr)
+    deltas = engine.stream(
+        prompts, raw=raw, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+    )
+    if as_json:
+        console.print_records(deltas)
+    else:
+        console.print_text(deltas, len(prompts))
+
+
+@app.command()
+def doctor() -> None:
+    """Say which GPU, torch, Triton and C compiler were found, and what will run."""
+    from truetile.tools.doctor import examine
+
+    findings = examine()
+    for finding in findings:
+        print(finding)
+    if any(finding.fatal for finding in findings):
+        raise typer.Exit(1)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command and return its exit status. Only a bug in truetile ends in a traceback."""
+    try:
+        status = app(arguments, prog_name="truetile", standalone_mode=False)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        return 1
+    except Exception as error:
+        if (cause := console.cause_of(error)) is None:
+            raise
+        print("error:", *cause.split(), file=sys.stderr)
+        return getattr(error, "exit_code", 1)
+    return status or 0
+
+
+def main() -> NoReturn:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _interrupted)
+    if sys.stdout is None:
+        sys.exit("error: standard output is closed: redirect it to a file instead")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+    status = run(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError:  # `run` has dealt with it, and Python would report it again while exiting
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)
+
+
+def _interrupted(number: int, frame: FrameType | None) -> NoReturn:
+    """Leave at once. An exception would wait for download and compiler threads, and an import may disguise it."""
+    console.restore_terminal()
+    os._exit(128 + number)
