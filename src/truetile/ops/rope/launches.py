@@ -1,0 +1,136 @@
+"""Turns checked tensors into one launch of the RoPE kernel."""
+
+from dataclasses import dataclass
+
+import torch
+
+from truetile.arch import Arch
+from truetile.ops.rope.angles import Table, frequencies_on
+from truetile.ops.rope.kernels import Heads, Job, Norm, rope_kernel
+from truetile.ops.rope.plan import Grid, Problem, planner
+from truetile.ops.rope.spec import Rope
+from truetile.planning import ceil_div, ceil_power_of_two
+from truetile.runtime.launch import launch
+
+Part = tuple[int, int, int]  # of a head: its first element, its length, and the width of the tile that holds it
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the kernel knows of a call when it is compiled."""
+
+    q_heads: int
+    kv_heads: int
+    head_size: int
+    pairs: int
+    interleaved: bool
+    inplace: bool
+    page_size: int | None  # None without a cache
+
+    @property
+    def writes_cache(self) -> bool:
+        return self.page_size is not None
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """The rotary part, whole or as NeoX's halves, then the rest of the head if it has to be moved."""
+        pairs, rest = self.pairs, self.head_size - 2 * self.pairs
+        width = ceil_power_of_two(pairs)
+        rotary = ((0, 2 * pairs, 2 * width),) if self.interleaved else ((0, pairs, width), (pairs, pairs, width))
+        return rotary if self.inplace or not rest else (*rotary, (2 * pairs, rest, ceil_power_of_two(rest)))
+
+    @property
+    def halves(self) -> tuple[Part, ...]:
+        """The halves of a head that is padded to a power of two."""
+        width = ceil_power_of_two(self.head_size) // 2
+        return (0, width, width), (width, self.head_size - width, width)
+
+
+def rope(
+    arch: Arch,
+    q: torch.Tensor,
+    k: torch.Tensor | None,
+    positions: torch.Tensor,
+    spec: Rope,
+    table: torch.Tensor | None,
+    inplace: bool,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    new_q = q if inplace else q.new_empty(q.shape)
+    new_k = k if inplace or k is None else k.new_empty(k.shape)
+    k_job = None if k is None or new_k is None else _job(k, new_k)
+    kv_heads = 0 if k is None else k.shape[1]
+    shape = Shape(q.shape[1], kv_heads, q.shape[2], spec.rotary_size // 2, spec.interleaved, bool(inplace), None)
+    _launch(arch, (_job(q, new_q), k_job, None), positions, spec, table, None, 0, shape, q.element_size())
+    return new_q, new_k
+
+
+def rope_and_cache(
+    arch: Arch,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    positions: torch.Tensor,
+    spec: Rope,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: torch.Tensor,
+    table: torch.Tensor | None,
+    q_norm: torch.Tensor | None,
+    k_norm: torch.Tensor | None,
+    eps: float,
+    k_scale: float | None,
+    v_scale: float | None,
+) -> torch.Tensor:
+    new_q = q.new_empty(q.shape)
+    jobs = _job(q, new_q, q_norm, eps), _job(k, k_cache, k_norm, eps, k_scale), _job(v, v_cache, scale=v_scale)
+    pages, page_size = k_cache.shape[:2]
+    kv_heads = k.shape[1] if k_cache.numel() else 0
+    shape = Shape(q.shape[1], kv_heads, q.shape[2], spec.rotary_size // 2, spec.interleaved, False, page_size)
+    _launch(arch, jobs, positions, spec, table, slots, pages * page_size, shape, q.element_size())
+    return new_q
+
+
+def _heads(tensor: torch.Tensor) -> Heads:
+    *page_stride, token_stride, head_stride, step = tensor.stride()
+    return Heads(tensor, token_stride, head_stride, step, page_stride[0] if page_stride else None)
+
+
+def _job(
+    source: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    eps: float = 0.0,
+    scale: float | None = None,
+) -> Job:
+    norm = None if weight is None else Norm(weight, weight.stride(0), float(eps))
+    return Job(_heads(source), _heads(target), norm, None if target.dtype == source.dtype else float(scale or 1.0))
+
+
+def _launch(
+    arch: Arch,
+    jobs: tuple[Job, Job | None, Job | None],
+    positions: torch.Tensor,
+    spec: Rope,
+    table: torch.Tensor | None,
+    slots: torch.Tensor | None,
+    slot_count: int,
+    shape: Shape,
+    element_bytes: int,
+) -> None:
+    tokens, device = positions.shape[0], positions.device
+    if tokens == 0 or shape.q_heads + shape.kv_heads == 0:
+        return
+    sizes = shape.q_heads, shape.kv_heads, shape.head_size, spec.rotary_size
+    plan = planner(Problem(tokens, *sizes, element_bytes, shape.writes_cache), arch)
+    programs = ceil_div(tokens, plan.tokens)
+    if plan.grid is Grid.HEADS:
+        kv_steps = ceil_div(shape.kv_heads, plan.heads)
+        programs *= ceil_div(shape.q_heads, plan.heads) + kv_steps * (2 if shape.writes_cache else 1)
+    indices = positions, positions.stride(0), slots, 0 if slots is None else slots.stride(0)
+    angles = (
+        None if table is None else Table(table, *table.stride()),
+        frequencies_on(device, arch, spec) if table is None else None,
+        spec.attention_factor,
+    )
+    counts = tokens, 0 if table is None else table.shape[0], slot_count
+    launch(rope_kernel, programs, device, arch, plan, *jobs, *indices, *angles, *counts, shape, plan)
