@@ -3,14 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-import httpx
 from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.utils import tqdm
 
 from truetile.checkpoints.folder import Folder, one_line
 from truetile.checkpoints.source import Progress
 from truetile.errors import CheckpointError
-
-_FAILURES = (OSError, ValueError, RuntimeError, httpx.HTTPError, errors.EntryNotFoundError)
 
 
 class HubFolder(Folder):
@@ -19,10 +17,10 @@ class HubFolder(Folder):
     def __init__(self, repository: str, progress: Progress) -> None:
         self.repository, self.progress = repository, progress
         self.commit: str | None = None
-        self.offline = False
+        self.outage: Exception | None = None  # once the hub has failed, the cache is all there is
         try:
             super().__init__(self._download("config.json").parent)
-        except _FAILURES as error:
+        except Exception as error:  # the client lets its transports' errors through
             raise self._refusal("config.json", error) from error
         self.commit = self.root.name
 
@@ -37,23 +35,24 @@ class HubFolder(Folder):
                 continue  # the cache remembers that this commit has no such file
             try:
                 return self._download(name)
-            except errors.RemoteEntryNotFoundError:
-                continue
-            except _FAILURES as error:
-                if not isinstance(error, errors.LocalEntryNotFoundError) or _status(error) is not None:
+            except Exception as error:
+                if _status(error) == 404:  # a mirror's lacks the header that the client knows an absent file by
+                    continue
+                if not isinstance(error, errors.LocalEntryNotFoundError):
                     raise self._refusal(name, error) from error
-                self.offline = True  # from here on the cache is all there is
+                self.outage = self.outage or error
         return None
 
     def require(self, *names: str) -> Path:
-        if self.find(*names) is None and self.offline:
-            raise CheckpointError(f"{names[0]} of {self} is not in the cache, and {_unreachable()}")
-        return super().require(*names)
+        path = self.find(*names)
+        if path is None and self.outage is not None:
+            raise self._refusal(names[0], self.outage) from self.outage
+        return path or super().require(*names)
 
     def _download(self, name: str) -> Path:
-        bar = _bar_class(f"downloading {name}", self.progress)
+        bar, offline = _bar_class(f"downloading {name}", self.progress), self.outage is not None
         return Path(
-            hf_hub_download(self.repository, name, revision=self.commit, local_files_only=self.offline, tqdm_class=bar)
+            hf_hub_download(self.repository, name, revision=self.commit, local_files_only=offline, tqdm_class=bar)
         )
 
     def _refusal(self, name: str, error: BaseException) -> CheckpointError:
@@ -69,8 +68,10 @@ class HubFolder(Folder):
             why = f"the hub refused access (HTTP {status}): check the name, your token (`hf auth login`) and any proxy"
         elif status is not None:
             why = f"the hub answered HTTP {status}: try again later"
-        elif isinstance(cause, httpx.TransportError | errors.OfflineModeIsEnabled):
-            why = f"it is not in the cache, and {_unreachable(cause)}"
+        elif constants.HF_HUB_OFFLINE:
+            why = "it is not in the cache and HF_HUB_OFFLINE is set: unset it to download"
+        elif isinstance(error, errors.LocalEntryNotFoundError):
+            why = f"it is not in the cache and the hub cannot be reached ({one_line(cause)}): check the connection"
         else:
             why = one_line(cause)
         return CheckpointError(f"cannot fetch {name} of {self}: {why}")
@@ -85,27 +86,25 @@ def _status(error: BaseException | None) -> int | None:
     return None
 
 
-def _unreachable(cause: BaseException | None = None) -> str:
-    if constants.HF_HUB_OFFLINE:
-        return "HF_HUB_OFFLINE is set: unset it to download"
-    return f"the hub cannot be reached{f' ({one_line(cause)})' if cause else ''}: check the connection"
-
-
 def _bar_class(stage: str, progress: Progress) -> Any:
-    class Bar:
-        """As much of tqdm as a download uses."""
+    class Bar(tqdm):
+        """Draws nothing, and reports the bytes that have arrived."""
 
-        def __init__(self, total: int | None = None, initial: int = 0, **looks: Any) -> None:
-            self.total, self.n = total or 0, initial
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": True})
+            self.written, self.received = self.n, 0
 
-        def __enter__(self) -> "Bar":
-            return self
+        def update(self, n: float | None = 1) -> None:
+            self.written += int(n or 0)
+            self.update_transfer(0)
 
-        def __exit__(self, *failure: object) -> None:
-            return None
+        def update_transfer(self, count: int) -> None:
+            """Xet downloads count the network's bytes here, ahead of the disk's. Without it they open a second bar."""
+            self.received += count
+            total = int(self.total or self.written)
+            progress(stage, min(max(self.written, self.received), total), total)
 
-        def update(self, count: float = 1) -> None:
-            self.n += int(count)
-            progress(stage, self.n, max(self.total, self.n))
+        def set_transfer_postfix_str(self, text: str, refresh: bool = True) -> None:
+            """Xet's note of its speed."""
 
     return Bar

@@ -102,7 +102,7 @@ _HONOURED: dict[str, tuple[Any, ...]] = {
     "dual_chunk_attention_config": (),
     "per_layer_config": ({},),
 }
-_MOST_LAYERS = 1024
+_MOST_LAYERS, _WIDEST_HEAD = 1024, 512
 
 
 def describe(settings: Settings) -> ModelConfig:
@@ -122,8 +122,8 @@ def describe(settings: Settings) -> ModelConfig:
     if q_heads % kv_heads:
         _malformed("num_key_value_heads", kv_heads, f"a divisor of num_attention_heads, {q_heads}")
     head_size = _count(settings, "head_dim", hidden // q_heads)
-    if head_size % 2:
-        _malformed("head_dim", head_size, "even")
+    if head_size % 2 or head_size > _WIDEST_HEAD:
+        _malformed("head_dim", head_size, f"even and at most {_WIDEST_HEAD}")
     layers = _count(settings, "num_hidden_layers", most=_MOST_LAYERS)
     rope, context = _rope(settings, head_size)
     biased = family.qkv_bias is None and _flag(settings, "attention_bias")

@@ -56,7 +56,7 @@ class Decoder:
             )  # fmt: skip
             attended = paged_attention(
                 q, keys, values, batch.page_table, batch.key_lengths, batch.query_starts,
-                window=window, max_queries=batch.max_queries, work=work,
+                window=window, max_queries=batch.max_queries, work=work, out=torch.empty_like(q),
             )  # fmt: skip
             update = linear(attended.flatten(1), layer.output, layer.output_bias)
 
