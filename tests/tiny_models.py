@@ -1,0 +1,104 @@
+"""Small random checkpoints, written on the spot, and ways to get logits out of an engine."""
+
+import json
+import os
+import random
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from truetile.engine.sampling import Sampling
+from truetile.engine.scheduler import Chunk
+from truetile.models.config import describe
+from truetile.models.weights import tensor_shapes
+
+REAL_MODEL = os.environ.get("TRUETILE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+START, END, TURN = 256, 257, 258
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<turn>{{ message.role }}\n{{ message.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
+SETTINGS = {
+    "model_type": "llama",
+    "vocab_size": 263,
+    "hidden_size": 72,
+    "intermediate_size": 104,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500.0,
+    "bos_token_id": START,
+    "eos_token_id": END,
+    "torch_dtype": "bfloat16",
+}
+
+
+def byte_tokenizer():
+    """One token a byte, then <s>, </s> and <turn>."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    codec = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    codec.pre_tokenizer, codec.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    codec.add_special_tokens(["<s>", "</s>", "<turn>"])
+    return codec
+
+
+def write_tiny_model(folder, *, shards=1, **changes):
+    """Write a complete bf16 checkpoint whose config.json is `SETTINGS` with `changes`, and return its folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    settings, generator = SETTINGS | changes, torch.Generator().manual_seed(0)
+    tensors = {}
+    for name, shape in tensor_shapes(describe(settings)).items():
+        mean, spread = (0.0, 1.5 * shape[1] ** -0.5) if len(shape) == 2 else (float("norm" in name), 0.3)
+        tensors[name] = torch.empty(shape).normal_(mean, spread, generator=generator).bfloat16()
+    files = [f"model-{shard + 1:05}-of-{shards:05}.safetensors" for shard in range(shards)]
+    homes = {name: files[index % shards] if shards > 1 else "model.safetensors" for index, name in enumerate(tensors)}
+    for file in set(homes.values()):
+        save_file({name: tensors[name] for name in tensors if homes[name] == file}, folder / file, {"format": "pt"})
+    if shards > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    (folder / "config.json").write_text(json.dumps(settings, indent=2))
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def random_tokens(count, seed=0, vocabulary=256):
+    return random.Random(seed).choices(range(vocabulary), k=count)
+
+
+def logits_by_length(engine, token_ids, ends, *, company=0, eager=False):
+    """Run a prompt in chunks that end at `ends`, and return the logits after each chunk, by that length.
+
+    With `company`, so many other sequences share every step, and the prompt's row moves about. They decode when the
+    prompt does, and otherwise some of them prefill.
+    """
+    runner, draw = engine._runner, random.Random(len(ends))
+    run = runner.run_eagerly if eager else runner.run
+    pages = runner.cache.take(len(token_ids))
+    others = [runner.cache.take(min(3 * len(ends) + 9 * index, 300)) for index in range(company)]
+    lengths, found = [0] * company, {}
+    for start, end in zip([0, *ends], ends, strict=False):
+        chunks = []
+        for index, own in enumerate(others):
+            count = 1 if end - start == 1 else draw.choice((1, 1, 2, 3))
+            at = lengths[index] if lengths[index] + count <= len(own) * runner.cache.page_size else 0
+            chunks.append(Chunk(random_tokens(count, draw.random()), at, own, Sampling()))
+            lengths[index] = at + count
+        row = draw.randint(0, company)
+        chunks.insert(row, Chunk(token_ids[start:end], start, pages, Sampling()))
+        found[end] = run(chunks).logits[row].clone()
+    for own in (pages, *others):
+        runner.cache.give_back(own)
+    return found
+
+
+def chunk_ends(length, size):
+    return [*range(size, length, size), length]
