@@ -37,7 +37,7 @@ def is_aligned(matrix: torch.Tensor) -> bool:
 
 @jit
 def tile_pointers(
-    matrix: Any, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FAR: tl.constexpr
+    matrix: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FAR: tl.constexpr
 ) -> tl.tensor:
     """The tile whose corner is (row, column). The corner's offset is 64-bit, and those within the tile only if FAR."""
     down, across = tl.arange(0, ROWS), tl.arange(0, COLUMNS)

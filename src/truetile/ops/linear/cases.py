@@ -1,0 +1,53 @@
+"""Calls of `linear` and `gate_up` with their right answers."""
+
+from functools import partial
+
+import torch
+
+from truetile.ops.case import TOLERANCE, Case, Draw, Trial
+from truetile.ops.linear import reference
+from truetile.ops.linear.api import gate_up, linear
+
+
+def _linear(
+    rows: int,
+    columns: int,
+    depth: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    fused: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Trial:
+    draw = Draw(device)
+    x, weight = draw.normal(rows, depth, dtype=dtype), draw.normal(columns, depth, dtype=dtype, scale=depth**-0.5)
+    bias = draw.normal(columns, dtype=dtype) if fused else None
+    residual = draw.normal(rows, columns, dtype=dtype) if fused else None
+    return Trial(
+        run=lambda: [linear(x, weight, bias, residual=residual, out_dtype=out_dtype)],
+        exact=lambda: [
+            reference.linear(x.double(), weight.double(), None if bias is None else bias.double(), residual)
+        ],
+        tolerance=TOLERANCE[out_dtype or dtype],
+    )
+
+
+def _gate_up(rows: int, columns: int, depth: int, dtype: torch.dtype, activation: str, device: torch.device) -> Trial:
+    draw = Draw(device)
+    x = draw.normal(rows, depth, dtype=dtype)
+    gate, up = draw.normal(2, columns, depth, dtype=dtype, scale=depth**-0.5)
+    return Trial(
+        run=lambda: [gate_up(x, gate, up, activation=activation)],
+        exact=lambda: [reference.gate_up(x.double(), gate.double(), up.double(), activation)],
+        tolerance=TOLERANCE[dtype],
+    )
+
+
+CASES = [
+    Case("decode_unrounded", partial(_linear, 3, 80, 592, torch.bfloat16, out_dtype=torch.float32)),
+    Case("prefill_bias_residual", partial(_linear, 300, 272, 192, torch.bfloat16, fused=True)),
+    Case("unaligned_fp16", partial(_linear, 19, 33, 77, torch.float16, fused=True)),
+    Case("fp32", partial(_linear, 37, 45, 70, torch.float32, fused=True)),
+    Case("gate_up_decode", partial(_gate_up, 2, 112, 320, torch.bfloat16, "silu")),
+    Case("gate_up_prefill_gelu", partial(_gate_up, 130, 144, 128, torch.float16, "gelu")),
+]

@@ -1,0 +1,116 @@
+"""The 16-bit tiles that are tried on Hopper, and the table that picks one.
+
+A dense product is one chain over the depth, so few rows get their parallelism from narrow column tiles and their
+bandwidth from a deep pipeline. Under 113 KiB of shared memory, a program can start beside the last kernel's.
+"""
+
+from typing import NamedTuple
+
+from truetile.ops.linear.tiles import MatmulPlan
+from truetile.planning import Evidence
+
+EVIDENCE = Evidence.DEFAULT
+
+_POINTERS: dict[str, bool] = {}
+_TMA = {"copy_engine": True}
+_TMA_OUT = _TMA | {"copy_out": True}
+_PERSISTENT = _TMA_OUT | {"persistent": True}
+
+
+def _tile(
+    rows: int, columns: int, depth: int, warps: int, stages: int, moves: dict[str, bool], prefetch_mib: int = 0
+) -> MatmulPlan:
+    sizes = {"row_tile": rows, "column_tile": columns, "depth_tile": depth, "warps": warps, "stages": stages}
+    return MatmulPlan(**sizes, **moves, prefetch_mib=prefetch_mib)  # type: ignore[arg-type]
+
+
+class Choice(NamedTuple):
+    most_rows: float
+    least_fill: float  # tiles for each compute unit
+    plan: MatmulPlan
+    why: str
+
+
+_ANY = float("inf")
+
+# The first row that admits the problem wins.
+RULE = (
+    Choice(16, 1.4, _tile(16, 64, 128, 4, 5, _TMA, 8), "few rows stream the weights, and wide tiles fill the chip"),
+    Choice(16, 0.9, _tile(16, 32, 256, 2, 6, _POINTERS, 8), "few rows need narrow tiles to fill the chip"),
+    Choice(16, 0.0, _tile(16, 16, 256, 1, 6, _POINTERS, 8), "few rows and few columns take the narrowest tile"),
+    Choice(64, 0.7, _tile(64, 64, 128, 4, 3, _TMA, 8), "one row tile reads each weight once"),
+    Choice(64, 0.0, _tile(32, 64, 256, 4, 4, _TMA, 8), "few columns need shorter row tiles to fill the chip"),
+    Choice(_ANY, 3.5, _tile(256, 128, 64, 8, 4, _PERSISTENT), "over several waves, loads can hide the epilogue"),
+    Choice(_ANY, 2.5, _tile(256, 128, 64, 8, 4, _TMA_OUT), "the largest tile loads the least for each product"),
+    Choice(_ANY, 1.4, _tile(128, 128, 64, 4, 3, _TMA_OUT), "two programs a compute unit hide each other's epilogue"),
+    Choice(_ANY, 0.7, _tile(128, 128, 64, 8, 5, _TMA_OUT), "the largest tile that fills the chip"),
+    Choice(_ANY, 0.7, _tile(128, 64, 128, 4, 4, _TMA), "the largest tile that fills the chip"),
+    Choice(_ANY, 0.0, _tile(64, 64, 128, 4, 5, _TMA), "a small product needs small tiles to fill the chip"),
+)
+
+# By the most rows that they suit. The rule's tiles for those rows are candidates too.
+SEARCH = {
+    16: (
+        _tile(16, 16, 256, 1, 6, _POINTERS),
+        _tile(16, 16, 512, 1, 4, _TMA, 8),
+        _tile(16, 16, 512, 2, 4, _POINTERS, 8),
+        _tile(16, 32, 128, 2, 8, _POINTERS, 8),
+        _tile(16, 32, 256, 2, 4, _POINTERS, 8),
+        _tile(16, 32, 256, 2, 6, _POINTERS),
+        _tile(16, 32, 256, 2, 6, _POINTERS, 16),
+        _tile(16, 32, 256, 2, 6, _TMA, 8),
+        _tile(16, 32, 256, 4, 6, _POINTERS, 8),
+        _tile(16, 32, 512, 2, 3, _TMA, 8),
+        _tile(16, 32, 512, 4, 4, _POINTERS, 8),
+        _tile(16, 64, 128, 4, 3, _TMA),
+        _tile(16, 64, 128, 4, 5, _POINTERS, 8),
+        _tile(16, 64, 128, 4, 5, _TMA),
+        _tile(16, 64, 256, 4, 5, _POINTERS, 8),
+        _tile(16, 64, 256, 4, 5, _TMA, 8),
+        _tile(16, 128, 128, 4, 3, _TMA, 8),
+    ),
+    64: (
+        _tile(16, 64, 128, 4, 5, _TMA, 8),
+        _tile(32, 32, 256, 4, 4, _POINTERS, 8),
+        _tile(32, 64, 128, 4, 4, _TMA, 8),
+        _tile(32, 64, 128, 4, 8, _TMA),
+        _tile(32, 64, 128, 4, 8, _POINTERS, 8),
+        _tile(32, 64, 256, 4, 4, _TMA),
+        _tile(64, 32, 128, 4, 5, _POINTERS, 8),
+        _tile(64, 32, 256, 4, 4, _TMA, 8),
+        _tile(64, 64, 64, 4, 4, _TMA),
+        _tile(64, 64, 64, 4, 6, _TMA, 8),
+        _tile(64, 64, 64, 4, 6, _POINTERS),
+        _tile(64, 64, 128, 4, 6, _TMA, 8),
+        _tile(64, 128, 64, 4, 4, _TMA),
+        _tile(64, 128, 128, 8, 4, _TMA, 8),
+    ),
+    256: (
+        _tile(32, 64, 256, 4, 4, _TMA, 8),
+        _tile(64, 64, 64, 4, 6, _TMA),
+        _tile(64, 64, 128, 4, 6, _TMA, 8),
+        _tile(64, 128, 128, 8, 4, _TMA),
+        _tile(128, 64, 64, 4, 4, _TMA),
+        _tile(128, 64, 64, 4, 8, _TMA, 8),
+        _tile(128, 64, 64, 4, 4, _POINTERS),
+        _tile(128, 128, 64, 8, 3, _TMA_OUT),
+        _tile(128, 128, 64, 8, 5, _POINTERS),
+        _tile(128, 128, 64, 8, 6, _PERSISTENT),
+        _tile(128, 256, 64, 8, 4, _TMA_OUT),
+        _tile(256, 64, 64, 4, 5, _TMA_OUT),
+    ),
+    _ANY: (
+        _tile(128, 64, 64, 4, 4, _TMA),
+        _tile(128, 128, 64, 4, 5, _PERSISTENT),
+        _tile(128, 128, 64, 8, 3, _TMA_OUT),
+        _tile(128, 128, 64, 8, 4, _POINTERS),
+        _tile(128, 128, 64, 8, 6, _PERSISTENT),
+        _tile(128, 128, 128, 8, 3, _TMA_OUT),
+        _tile(128, 256, 64, 8, 4, _TMA_OUT),
+        _tile(128, 256, 64, 8, 4, _PERSISTENT),
+        _tile(256, 64, 64, 4, 5, _TMA_OUT),
+        _tile(256, 128, 64, 8, 3, _PERSISTENT),
+        _tile(256, 128, 64, 8, 4, _POINTERS),
+        _tile(256, 128, 64, 8, 4, _TMA),
+    ),
+}

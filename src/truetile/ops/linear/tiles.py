@@ -1,0 +1,94 @@
+"""A matmul's problem and plan, and how a tile from a table is cut down to suit a problem and a chip."""
+
+from dataclasses import dataclass, replace
+
+from truetile.arch import KIB, Arch
+from truetile.planning import Plan, ceil_div, ceil_power_of_two
+
+_BAND_ROWS = 2048  # with large tiles, the programs that run at once then cover a square of the output
+_SHORTEST_STEP = 64  # below this, the depth step could make AMD's compiler pick another 16-bit matrix instruction
+_BARRIER_BYTES = KIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    rows: int  # rounded up to a power of two, so that a few dry runs meet every plan
+    columns: int
+    depth: int
+    element_bytes: int = 2
+    out_bytes: int = 2
+    paired: bool = False  # gate and up: two weights and two accumulators
+    copyable: bool = True  # the input and the weights are plain, aligned matrices, which a copy engine can fetch
+    out_copyable: bool = True
+
+    @property
+    def weights(self) -> int:
+        return 2 if self.paired else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulPlan(Plan):
+    row_tile: int
+    column_tile: int  # a gate column and its up column count as one
+    depth_tile: int
+    copy_engine: bool = False  # tiles come by TMA
+    copy_out: bool = False  # and leave by it
+    persistent: bool = False  # one program a compute unit, whose next loads overlap its epilogue
+    prefetch_mib: int = 0  # how much of the weights is asked into L2 while the kernel before this one ends
+
+    @property
+    def band(self) -> int:
+        """How many row tiles run together."""
+        return _BAND_ROWS // self.row_tile
+
+    @property
+    def store_parts(self) -> int:
+        """A persistent program's epilogue cannot borrow the pipeline's buffers, so it takes half a tile at a time."""
+        return 2 if self.persistent else 1
+
+    def tiles(self, problem: Problem) -> int:
+        return ceil_div(problem.rows, self.row_tile) * ceil_div(problem.columns, self.column_tile)
+
+    def prefetch_depth(self, problem: Problem) -> int:
+        """How much of each column's depth the prefetch covers."""
+        step_bytes = problem.weights * problem.columns * _SHORTEST_STEP * problem.element_bytes
+        return min(ceil_div(self.prefetch_mib * KIB * KIB, step_bytes) * _SHORTEST_STEP, problem.depth)
+
+    def shared_bytes(self, problem: Problem, arch: Arch) -> int:
+        """An upper bound on the shared memory that the compiler takes for dense weights."""
+        step = (problem.weights * self.column_tile + self.row_tile) * self.depth_tile * problem.element_bytes
+        loads, store = self.stages * step, self.row_tile * self.column_tile * problem.out_bytes // self.store_parts
+        return (loads + store if self.persistent else max(loads, store)) + (0 if arch.is_amd else _BARRIER_BYTES)
+
+
+def fit(plan: MatmulPlan, problem: Problem, arch: Arch) -> MatmulPlan:
+    """`plan` without what the problem cannot use or the chip cannot hold."""
+    # Only mma.sync takes 8 rows, and a tile of 64 columns or more is meant for the wider instructions.
+    fewest_rows = 16 if arch.is_amd or plan.column_tile >= 64 or problem.element_bytes == 4 else 8
+    rows, columns, depth = min(plan.row_tile, max(problem.rows, fewest_rows)), plan.column_tile, plan.depth_tile
+    if problem.paired:  # keep the bytes in flight and the registers of the tile for one weight
+        if depth > _SHORTEST_STEP:
+            depth //= 2
+        if 2 * rows * columns > _most_totals(problem, arch) * plan.warps * arch.wave:
+            rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
+    copy_engine = plan.copy_engine and arch.copy_engine and problem.copyable
+    copy_out = plan.copy_out and copy_engine and problem.out_copyable
+    # An fp32 tile leaves a persistent program too few stages, and with two totals ptxas waits for each wgmma in turn.
+    persistent = plan.persistent and copy_out and problem.out_bytes == 2 and not problem.paired
+    plan = replace(
+        plan,
+        row_tile=rows,
+        column_tile=columns,
+        depth_tile=min(depth, max(ceil_power_of_two(problem.depth), _SHORTEST_STEP)),
+        copy_engine=copy_engine,
+        copy_out=copy_out,
+        persistent=persistent,
+    )
+    while plan.shared_bytes(problem, arch) > arch.shared_bytes and plan.stages > 1:
+        plan = replace(plan, stages=plan.stages - 1)
+    return plan
+
+
+def _most_totals(problem: Problem, arch: Arch) -> int:
+    """How many fp32 totals a thread can hold beside its operands."""
+    return 64 if arch.is_amd else 128
