@@ -1,0 +1,142 @@
+"""The shared memory and barriers through which a program's warps hand work to each other.
+
+Each buffer is a ring. Its writer waits for `free`, fills a slot and signals `full`, and its readers do the reverse. The
+nth use of a ring of depth d takes slot n % d, in barrier phase n // d.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from truetile.ops.attention import plan
+from truetile.ops.attention.arguments import Sizes
+from truetile.ops.attention.items import Item
+from truetile.runtime.gluon import barrier
+
+ROWS = gl.constexpr(plan.WARPGROUP_ROWS)
+COLUMNS = gl.constexpr(plan.COPY_COLUMNS)
+NO_MORE = gl.constexpr(-1)
+_ITEMS_AHEAD = gl.constexpr(4)
+
+
+class Ring(NamedTuple):
+    slots: Any
+    full: Any
+    free: Any
+
+
+class Channels(NamedTuple):
+    items: Ring  # each slot is an item's index
+    spoilt: Any  # beside each item, its first key whose value is not finite
+    queries: Any  # one ring for each warpgroup
+    keys: Ring
+    values: Ring
+    values_loaded: Any  # full, but not yet scrubbed
+    turns: Any
+
+
+@gluon.constexpr_function
+def swizzled(rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(128, 16, rank)
+
+
+@gluon.constexpr_function
+def scrubs(traits: Any) -> bool:
+    """Whether a loaded tile can hold values that some row must not see."""
+    return traits.right or traits.listed
+
+
+@gluon.constexpr_function
+def head_block(traits: Any) -> int:
+    """Q and K are held in blocks of this many columns, because a buffer's width must be a power of two."""
+    return traits.head_width if traits.head_width == traits.copied_head else plan.COPY_COLUMNS
+
+
+@gluon.jit
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Any:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(i), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def _tiles(
+    DTYPE: gl.constexpr, DEPTH: gl.constexpr, BLOCKS: gl.constexpr, SHAPE: gl.constexpr, READERS: gl.constexpr
+) -> Ring:
+    slots = gl.allocate_shared_memory(DTYPE, [DEPTH * BLOCKS, SHAPE[0], SHAPE[1]], swizzled(2))
+    return Ring(slots, _barriers(DEPTH, 1), _barriers(DEPTH, READERS))
+
+
+@gluon.jit
+def _words() -> Any:
+    return gl.allocate_shared_memory(gl.int32, [_ITEMS_AHEAD, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def allocate(DTYPE: gl.constexpr, TRAITS: gl.constexpr, PLAN: gl.constexpr) -> Channels:
+    TILE: gl.constexpr = TRAITS.numerics.key_tile
+    WIDTH: gl.constexpr = head_block(TRAITS)
+    BLOCKS: gl.constexpr = TRAITS.copied_head // WIDTH
+    GROUPS: gl.constexpr = PLAN.warpgroups
+    queries: Any = ()
+    for _ in gl.static_range(GROUPS):
+        queries = queries + (_tiles(DTYPE, PLAN.query_buffers, BLOCKS, (ROWS, WIDTH), 1),)
+    keys = _tiles(DTYPE, PLAN.stages, BLOCKS, (TILE, WIDTH), GROUPS)
+    values = _tiles(DTYPE, PLAN.stages, 1, (TILE, TRAITS.copied_value), GROUPS)
+    items = Ring(_words(), _barriers(_ITEMS_AHEAD, 1), _barriers(_ITEMS_AHEAD, GROUPS + scrubs(TRAITS)))
+    loaded = _barriers(PLAN.stages, 1) if scrubs(TRAITS) else values.full
+    return Channels(items, _words(), queries, keys, values, loaded, _barriers(GROUPS, 1))
+
+
+@gluon.jit
+def slot_of(barriers: Any, nth: gl.tensor) -> gl.tensor:
+    return (nth.to(gl.uint32) % barriers.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def wait(barriers: Any, nth: gl.tensor, FIRST_PASSES: gl.constexpr = False) -> gl.tensor:
+    """Wait for the nth signal, and return its slot. A ring starts out free, so there the first round passes at once."""
+    slot, phase = slot_of(barriers, nth), (nth.to(gl.uint32) // barriers.shape[0]).to(gl.int32) & 1
+    mbarrier.wait(barriers.index(slot), phase ^ 1 if FIRST_PASSES else phase)
+    return slot
+
+
+@gluon.jit
+def signal(barriers: Any, nth: gl.tensor) -> None:
+    barrier()  # one thread arrives for all
+    mbarrier.arrive(barriers.index(slot_of(barriers, nth)))
+
+
+@gluon.constexpr_function
+def _one_word(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.jit
+def write_word(words: Any, slot: gl.tensor, value: gl.tensor) -> None:
+    words.index(slot).store(gl.full((1,), value, gl.int32, _one_word(gl.num_warps())))
+
+
+@gluon.jit
+def read_word(words: Any, slot: gl.tensor) -> gl.tensor:
+    return words.index(slot).load(_one_word(gl.num_warps())).item()
+
+
+@gluon.jit
+def receive(items: Ring, nth: gl.tensor) -> gl.tensor:
+    return read_word(items.slots, wait(items.full, nth))
+
+
+@gluon.jit
+def tiles_until(item: Item, end: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
+    """An item without keys gets one tile, wholly hidden, which spares every warp a special case."""
+    return gl.maximum(gl.cdiv(end - item.begin, TRAITS.numerics.key_tile), 1)
+
+
+@gluon.jit
+def seen_until(position: gl.tensor, item: Item, sizes: Sizes, TRAITS: gl.constexpr) -> gl.tensor:
+    """The end of the item's keys that a query at this position sees."""
+    return gl.minimum(position + sizes.right + 1, item.end) if TRAITS.right else item.end

@@ -1,0 +1,256 @@
+"""The warpgroups that compute. Each owns 64 rows of an item, and all share its keys and values."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+
+from truetile.ops.attention import softmax
+from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, revealed
+from truetile.ops.attention.hopper.channels import (
+    NO_MORE,
+    ROWS,
+    Channels,
+    read_word,
+    receive,
+    scrubs,
+    seen_until,
+    signal,
+    slot_of,
+    tiles_until,
+    wait,
+)
+from truetile.ops.attention.items import WHOLE, Item, hide, locate, rows_of
+from truetile.ops.attention.results import store_finished, store_partial
+from truetile.ops.attention.segments import next_bound
+from truetile.ops.attention.softmax import HIDDEN, LANES, Row
+from truetile.runtime.gluon import barrier
+
+# Where an accumulator's elements lie: the (row, column) step of each bit of a thread's lane, then of its warp.
+_LANE_STEPS = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]]
+_WARP_STEPS = [[16, 0], [32, 0]]
+
+
+def _column_steps(start: int, stop: int) -> list[list[int]]:
+    return [[0, 1 << bit] for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
+
+
+@gluon.constexpr_function
+def _accumulator(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def _spilled(columns: int) -> gl.SharedLinearLayout:
+    """An accumulator in shared memory, with four of a thread's values side by side and no bank conflict."""
+    return gl.SharedLinearLayout([[0, 1], [8, 0], *_LANE_STEPS, *_WARP_STEPS, *_column_steps(8, columns)])
+
+
+@gluon.constexpr_function
+def _stored(columns: int) -> gl.DistributedLinearLayout:
+    """One exchange between neighbouring lanes gives a thread four adjacent columns, so that stores fill whole sectors."""
+    registers = [[0, 1], [0, 2], [8, 0], *_column_steps(16, columns)]
+    return gl.DistributedLinearLayout(registers, [[0, 8], *_LANE_STEPS[1:]], _WARP_STEPS, [], [ROWS.value, columns])
+
+
+@gluon.jit
+def _align(value: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(value, like.type.layout)
+
+
+@gluon.jit
+def consume(
+    work: gl.tensor,
+    channels: Channels,
+    results: Results,
+    extras: Extras,
+    scale: Scale,
+    disguised: Sizes,
+    TRAITS: gl.constexpr,
+    PLAN: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> None:
+    WIDTH: gl.constexpr = TRAITS.copied_value
+    TOKENS: gl.constexpr = ROWS // PLAN.pack
+    sizes = revealed(disguised)
+    earlier = gl.allocate_shared_memory(gl.float32, [ROWS, WIDTH], _spilled(WIDTH)) if TRAITS.segmented else None
+    nth_item, nth_tile = gl.to_tensor(0), gl.to_tensor(0)
+    index = receive(channels.items, nth_item)
+    while index != NO_MORE:
+        item = locate(index, work, sizes, TRAITS, PLAN)
+        tiles = tiles_until(item, item.end, TRAITS)
+        if GROUP * TOKENS < item.queries:
+            rows = GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, _accumulator(TRAITS.numerics.key_tile)))
+            last = item.position + gl.minimum(item.queries, (GROUP + 1) * TOKENS) - 1
+            needed = tiles_until(item, seen_until(last, item, sizes, TRAITS), TRAITS)
+            counts = (nth_item, nth_tile, needed)
+            total = _sweep(item, rows, channels, earlier, counts, scale, sizes, TRAITS, PLAN, GROUP)
+            _pass_over(channels, nth_tile + needed, nth_tile + tiles, PLAN, GROUP)
+            token, head, live = rows_of(item, rows, sizes, PLAN)
+            if scrubs(TRAITS):
+                spoilt = read_word(channels.spoilt, slot_of(channels.items.full, nth_item))
+                sees_it = seen_until(item.position + token, item, sizes, TRAITS) > spoilt
+                total = (total[0], gl.where(sees_it, float("nan"), total[1]), total[2])
+            if item.slot == WHOLE:
+                columns = gl.arange(0, WIDTH, gl.SliceLayout(0, _stored(WIDTH)))[None, :]
+                places = (item.first_query + token, head, live)
+                store_finished(total, item.sequence, places, columns, results, extras, scale, sizes, TRAITS, _align)
+            elif PLAN.split:
+                as_held = gl.arange(0, WIDTH, gl.SliceLayout(0, _accumulator(WIDTH)))[None, :]
+                store_partial(total, (item.slot + token, head, live), as_held, results, sizes, TRAITS, _align)
+        else:
+            wait(channels.queries[GROUP].full, nth_item)
+            signal(channels.queries[GROUP].free, nth_item)
+            _pass_over(channels, nth_tile, nth_tile + tiles, PLAN, GROUP)
+        signal(channels.items.free, nth_item)
+        nth_item, nth_tile = nth_item + 1, nth_tile + tiles
+        index = receive(channels.items, nth_item)
+
+
+@gluon.jit
+def _sweep(
+    item: Item,
+    rows: gl.tensor,
+    channels: Channels,
+    earlier: Any,
+    counts: Any,
+    scale: Scale,
+    sizes: Sizes,
+    TRAITS: gl.constexpr,
+    PLAN: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> Row:
+    """Run over an item's keys. The values of the segments before the current one wait in `earlier`."""
+    TILE: gl.constexpr = TRAITS.numerics.key_tile
+    SCORES: gl.constexpr = _accumulator(TILE)
+    VALUES: gl.constexpr = _accumulator(TRAITS.copied_value)
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, VALUES, 2)
+    DTYPE: gl.constexpr = channels.values.slots.dtype
+    nth_item, first_tile, tiles = counts
+    positions = item.position + rows // PLAN.pack
+    open_end = seen_until(item.position + GROUP * (ROWS // PLAN.pack), item, sizes, TRAITS)
+    top = gl.full((ROWS,), HIDDEN, gl.float32, gl.SliceLayout(1, SCORES))
+    lanes = gl.zeros((ROWS, LANES), gl.float32, SCORES)
+    values = gl.zeros((ROWS, TRAITS.copied_value), gl.float32, VALUES)
+
+    query_slot = wait(channels.queries[GROUP].full, nth_item)
+    scoring = _start_scores(channels, query_slot, first_tile, TRAITS, PLAN, GROUP)
+    _end_turn(channels, PLAN, GROUP)
+    if TRAITS.segmented:
+        earlier.store(values)
+        earlier_top, earlier_weight, bound = top, gl.zeros_like(top), next_bound(item.begin, TRAITS.numerics)
+    scores = warpgroup_mma_wait(0, (scoring,))
+    _release_operands(channels, nth_item, first_tile, tiles == 1, GROUP)
+    scores = _masked(scores, item.begin, open_end, positions, item, sizes, TRAITS)
+    weights, _, top, lanes = softmax.step(scores, top, lanes, scale, _align)
+    rounded = gl.convert_layout(weights.to(DTYPE), WEIGHTS)
+
+    for tile in range(1, tiles):
+        # The matrix unit scores this tile and then weighs the last one's values, while these warps exponentiate.
+        nth, start = first_tile + tile, item.begin + tile * TILE
+        scoring = _start_scores(channels, query_slot, nth, TRAITS, PLAN, GROUP)
+        weighing = _start_values(channels, rounded, values, nth - 1)
+        _end_turn(channels, PLAN, GROUP)
+        scores = warpgroup_mma_wait(1, (scoring,))
+        _release_operands(channels, nth_item, nth, tile == tiles - 1, GROUP)
+        scores = _masked(scores, start, open_end, positions, item, sizes, TRAITS)
+        if TRAITS.segmented:  # an empty row makes the decay 0, which empties the values too
+            ended_top, ended_lanes = top, lanes
+            top, lanes = gl.where(start >= bound, HIDDEN, top), gl.where(start >= bound, 0.0, lanes)
+        weights, decay, top, lanes = softmax.step(scores, top, lanes, scale, _align)
+        values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
+        signal(channels.values.free, nth - 1)
+        rounded = gl.convert_layout(weights.to(DTYPE), WEIGHTS)
+        if TRAITS.segmented:
+            if start >= bound:
+                ended = softmax.close(ended_top, ended_lanes, values, _align)
+                merged = softmax.merge((earlier_top, earlier_weight, earlier.load(VALUES)), ended, scale, _align)
+                earlier.store(merged[2])
+                earlier_top, earlier_weight, bound = merged[0], merged[1], next_bound(start, TRAITS.numerics)
+        values *= _align(decay, values)
+
+    weighing = _start_values(channels, rounded, values, first_tile + tiles - 1)
+    values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
+    signal(channels.values.free, first_tile + tiles - 1)
+    total = softmax.close(top, lanes, values, _align)
+    if TRAITS.segmented:
+        total = softmax.merge((earlier_top, earlier_weight, earlier.load(VALUES)), total, scale, _align)
+    return total
+
+
+@gluon.jit
+def _start_scores(
+    channels: Channels,
+    query_slot: gl.tensor,
+    nth: gl.tensor,
+    TRAITS: gl.constexpr,
+    PLAN: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> Any:
+    queries, keys = channels.queries[GROUP].slots, channels.keys.slots
+    BLOCKS: gl.constexpr = TRAITS.copied_head // keys.shape[2]
+    slot = wait(channels.keys.full, nth)
+    _await_turn(channels, nth, PLAN, GROUP)
+    scores = gl.zeros((ROWS, keys.shape[1]), gl.float32, _accumulator(keys.shape[1]))
+    for block in gl.static_range(BLOCKS):
+        q, k = queries.index(query_slot * BLOCKS + block), keys.index(slot * BLOCKS + block)
+        scores = warpgroup_mma(q, k.permute((1, 0)), scores, use_acc=block > 0, is_async=True)
+    return scores
+
+
+@gluon.jit
+def _start_values(channels: Channels, weights: gl.tensor, values: gl.tensor, nth: gl.tensor) -> Any:
+    slot = wait(channels.values.full, nth)
+    return warpgroup_mma(weights, channels.values.slots.index(slot), values, is_async=True)
+
+
+@gluon.jit
+def _release_operands(
+    channels: Channels, nth_item: gl.tensor, nth: gl.tensor, last: gl.tensor, GROUP: gl.constexpr
+) -> None:
+    signal(channels.keys.free, nth)
+    free = channels.queries[GROUP].free
+    mbarrier.arrive(free.index(slot_of(free, nth_item)), pred=last)
+
+
+@gluon.jit
+def _masked(
+    scores: gl.tensor,
+    start: gl.tensor,
+    open_end: gl.tensor,
+    positions: gl.tensor,
+    item: Item,
+    sizes: Sizes,
+    TRAITS: gl.constexpr,
+) -> gl.tensor:
+    if start + scores.shape[1] > open_end:
+        # Counted from the tile's start, each key is a constant, and the comparison needs no addition.
+        keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
+        scores = hide(scores, keys, positions - start, item.end - start, sizes, TRAITS)
+    return scores
+
+
+@gluon.jit
+def _pass_over(channels: Channels, first: gl.tensor, stop: gl.tensor, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
+    """Let go of the tiles that only other warpgroups need."""
+    for nth in range(first, stop):
+        wait(channels.keys.full, nth)
+        _await_turn(channels, nth, PLAN, GROUP)
+        _end_turn(channels, PLAN, GROUP)
+        signal(channels.keys.free, nth)
+        wait(channels.values.full, nth)
+        signal(channels.values.free, nth)
+
+
+@gluon.jit
+def _await_turn(channels: Channels, nth: gl.tensor, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
+    if PLAN.take_turns:
+        mbarrier.wait(channels.turns.index(GROUP), (nth + (GROUP == 0)) & 1)
+
+
+@gluon.jit
+def _end_turn(channels: Channels, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
+    if PLAN.take_turns:
+        barrier()
+        mbarrier.arrive(channels.turns.index((GROUP + 1) % PLAN.warpgroups))

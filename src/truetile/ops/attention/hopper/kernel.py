@@ -1,0 +1,83 @@
+"""The scheduled kernel: one resident program on each compute unit, whose warps load, scrub and compute side by side."""
+
+from typing import Any
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from truetile.arch import Arch
+from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, view_of
+from truetile.ops.attention.call import Call
+from truetile.ops.attention.hopper import scrubber
+from truetile.ops.attention.hopper.channels import allocate, scrubs, swizzled
+from truetile.ops.attention.hopper.consumer import consume
+from truetile.ops.attention.hopper.loader import load
+from truetile.ops.attention.plan import COPY_COLUMNS, WARPGROUP_ROWS, AttentionPlan, Traits
+from truetile.runtime.counters import counter
+from truetile.runtime.launch import launch
+from truetile.runtime.primitives import await_inputs
+
+# Registers a thread, by the number of computing warpgroups: at launch, for those, and for the other warps.
+_REGISTERS = {1: (168, 248, 88), 2: (168, 232, 40), 3: (128, 160, 32)}
+
+
+def run(
+    call: Call,
+    arch: Arch,
+    traits: Traits,
+    plan: AttentionPlan,
+    most_items: int,
+    work: torch.Tensor | None,
+    *shared: Any,
+) -> None:
+    def descriptor(tensor: torch.Tensor, tokens: int, heads: int) -> TensorDescriptor:
+        box = [1, tokens, heads, COPY_COLUMNS]
+        return TensorDescriptor(tensor, list(tensor.shape), list(view_of(tensor)[1:]), box, swizzled(4))
+
+    device = call.q.device
+    q = descriptor(call.q, WARPGROUP_ROWS // plan.pack, plan.pack)
+    k, v = (descriptor(tensor, traits.copied_keys, 1) for tensor in (call.k, call.v))
+    at_launch, computing, others = _REGISTERS[plan.warpgroups]
+    arguments = (q, k, v, call.page_table, work, counter(device), *shared, plan, computing, others)
+    launch(attend_scheduled, min(most_items, arch.compute_units), device, arch, plan, *arguments, maxnreg=at_launch)
+
+
+@gluon.jit(do_not_specialize_on_alignment=["page_table"])
+def attend_scheduled(
+    q: Any,
+    k: Any,
+    v: Any,
+    page_table: gl.tensor,
+    work: gl.tensor,
+    counter: gl.tensor,
+    results: Results,
+    extras: Extras,
+    scale: Scale,
+    sizes: Sizes,
+    TRAITS: gl.constexpr,
+    PLAN: gl.constexpr,
+    COMPUTING: gl.constexpr,
+    OTHERS: gl.constexpr,
+) -> None:
+    """A program starts with the item of its own index, and draws more until none is left."""
+    channels = allocate(q.dtype, TRAITS, PLAN)
+    fence_async_shared()
+    await_inputs()
+    GROUPS: gl.constexpr = PLAN.warpgroups
+    SCRUBS: gl.constexpr = scrubs(TRAITS)
+    gl.warp_specialize(
+        (
+            (consume, (work, channels, results, extras, scale, sizes, TRAITS, PLAN, 0)),
+            (consume, (work, channels, results, extras, scale, sizes, TRAITS, PLAN, 1)),
+            (consume, (work, channels, results, extras, scale, sizes, TRAITS, PLAN, 2)),
+        )[:GROUPS]
+        + (
+            (load, ((q, k, v), page_table, work, counter, channels, sizes, TRAITS, PLAN)),
+            (scrubber.scrub, (work, channels, sizes, TRAITS, PLAN)),
+        )[: 1 + SCRUBS],
+        (4, 4, 1, scrubber.WARPS)[3 - GROUPS : 3 + SCRUBS],
+        (COMPUTING, COMPUTING, OTHERS, OTHERS)[3 - GROUPS : 3 + SCRUBS],
+    )

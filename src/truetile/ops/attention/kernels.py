@@ -1,0 +1,217 @@
+"""The portable attention kernel: one loop, with addressing, masking and destination as compile-time switches."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from truetile.ops.attention import softmax
+from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, View, revealed, row_pointers
+from truetile.ops.attention.items import WHOLE, Item, hide, item_count, locate, rows_of
+from truetile.ops.attention.results import Rows, store_finished, store_partial
+from truetile.ops.attention.segments import next_bound
+from truetile.ops.attention.softmax import HIDDEN, LANES, Row, as_is
+from truetile.runtime.primitives import await_inputs
+
+
+class Keys(NamedTuple):
+    k: View
+    v: View
+    page_table: Any
+
+
+@triton.jit(do_not_specialize_on_alignment=["page_table"])
+def attend(
+    q: View,
+    k: View,
+    v: View,
+    page_table: tl.tensor,
+    work: tl.tensor,
+    results: Results,
+    extras: Extras,
+    scale: Scale,
+    disguised: Sizes,
+    TRAITS: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> None:
+    """One program takes one item, and more only if a work list is longer than the grid. A spare one returns at once."""
+    await_inputs()
+    sizes, keys = revealed(disguised), Keys(k, v, page_table)
+    for index in tl.range(tl.program_id(0), item_count(work, sizes, TRAITS, PLAN), tl.num_programs(0), num_stages=1):
+        item = locate(index, work, sizes, TRAITS, PLAN)
+        rows = rows_of(item, tl.arange(0, PLAN.rows), sizes, PLAN)
+        token, head, live = rows
+        batch = item.sequence * 0 if TRAITS.ragged_queries else item.sequence
+        pointers = row_pointers(q, batch, item.first_query + token, head, TRAITS)
+        queries = _load_rows(pointers, q.column, live, TRAITS.head_size, TRAITS.head_width, "", "")
+
+        total = _sweep(queries, rows, item, keys, extras, scale, sizes, TRAITS, PLAN, False)
+        # A hidden key has weight 0, and 0 x NaN is NaN. That is rare, so it is mended here and costs the loop nothing.
+        if (TRAITS.left or TRAITS.right) or extras.bias is not None:
+            if tl.max((total[2] != total[2]).to(tl.int32)) > 0:
+                total = _sweep(queries, rows, item, keys, extras, scale, sizes, TRAITS, PLAN, True)
+
+        columns = tl.arange(0, TRAITS.value_width)[None, :]
+        if item.slot == WHOLE:
+            rows = (item.first_query + token, head, live)
+            store_finished(total, item.sequence, rows, columns, results, extras, scale, sizes, TRAITS, as_is)
+        elif PLAN.split:
+            store_partial(total, (item.slot + token, head, live), columns, results, sizes, TRAITS, as_is)
+
+
+@triton.jit
+def _sweep(
+    queries: tl.tensor,
+    rows: Rows,
+    item: Item,
+    keys: Keys,
+    extras: Extras,
+    scale: Scale,
+    sizes: Sizes,
+    TRAITS: tl.constexpr,
+    PLAN: tl.constexpr,
+    CAREFUL: tl.constexpr,
+) -> Row:
+    """Run over the item's keys. CAREFUL confines a value that is not finite to the rows that see it."""
+    TILE: tl.constexpr = TRAITS.numerics.key_tile
+    top, lanes, values = _empty(PLAN.rows, TRAITS.value_width)
+    if TRAITS.segmented:
+        total, bound = softmax.close(top, lanes, values, as_is), next_bound(item.begin, TRAITS.numerics)
+    if PLAN.pipeline == "descriptors":
+        k_blocks = _descriptor(keys.k, item, TRAITS.head_size, TRAITS.head_width, TRAITS)
+        v_blocks = _descriptor(keys.v, item, TRAITS.value_size, TRAITS.value_width, TRAITS)
+    # Every row sees every key from `open_begin` up to `open_end`, so the tiles there need no mask.
+    open_begin = item.position + item.queries - 1 - sizes.left if TRAITS.left else 0
+    open_end = tl.minimum(item.position + sizes.right + 1, item.end) if TRAITS.right else item.end
+
+    for start in tl.range(item.begin // TILE * TILE, item.end, TILE, num_stages=1 if CAREFUL else PLAN.stages):
+        if TRAITS.segmented:
+            if start >= bound:
+                total = softmax.merge(total, softmax.close(top, lanes, values, as_is), scale, as_is)
+                top, lanes, values = _empty(PLAN.rows, TRAITS.value_width)
+                bound = next_bound(start, TRAITS.numerics)
+        positions = start + tl.arange(0, TILE)
+        if PLAN.pipeline == "descriptors":
+            k, v = k_blocks.load([start, 0]), v_blocks.load([start, 0])
+        else:
+            k, v = _load_tile(keys, item, start, sizes, TRAITS, PLAN)
+        k, v = _as_type(k, queries.dtype), _as_type(v, queries.dtype)
+
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        if CAREFUL:
+            finite = tl.abs(v.to(tl.float32)) < float("inf")
+            scores = tl.where(tl.min(finite.to(tl.int32), 1)[None, :] > 0, scores, float("nan"))
+            v = tl.where(finite, v, tl.zeros_like(v))
+        if TRAITS.explicit:
+            scores = _logits(scores, positions, rows, item, extras, sizes, TRAITS)
+        if (start < open_begin) | (start + TILE > open_end):
+            scores = hide(scores, positions, item.position + rows[0], item.end, sizes, TRAITS)
+        weights, decay, top, lanes = softmax.step(scores, top, lanes, scale, as_is)
+        values = tl.dot(weights.to(v.dtype), v, values * decay, input_precision="ieee")
+
+    last = softmax.close(top, lanes, values, as_is)
+    return softmax.merge(total, last, scale, as_is) if TRAITS.segmented else last
+
+
+@triton.jit
+def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Row:
+    return (
+        tl.full((ROWS,), HIDDEN, tl.float32),
+        tl.zeros((ROWS, LANES), tl.float32),
+        tl.zeros((ROWS, WIDTH), tl.float32),
+    )
+
+
+@triton.jit
+def _as_type(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return tile.to(tl.float16).to(DTYPE) if tile.dtype.is_fp8() else tile  # fp16 holds both fp8 types exactly
+
+
+@triton.jit
+def _load_rows(
+    pointers: tl.tensor,
+    stride: tl.tensor,
+    live: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    MODIFIER: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> tl.tensor:
+    columns = tl.arange(0, WIDTH)[None, :]
+    mask = live[:, None] if SIZE == WIDTH else live[:, None] & (columns < SIZE)
+    pointers = pointers[:, None] + columns.to(tl.int64) * stride
+    return tl.load(pointers, mask, 0.0, cache_modifier=MODIFIER, eviction_policy=EVICTION)
+
+
+@triton.jit
+def _load_tile(
+    keys: Keys, item: Item, start: tl.tensor, sizes: Sizes, TRAITS: tl.constexpr, PLAN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """K and V for one tile. What lies outside the item's keys, or in a page that the cache lacks, reads as zero."""
+    within = tl.arange(0, TRAITS.numerics.key_tile)
+    live = start + within < item.end
+    if TRAITS.left:
+        live = live & (start + within >= item.begin)
+    batch, token = item.sequence * 0 if TRAITS.ragged_keys else item.sequence, item.first_key + start + within
+    if TRAITS.paged:
+        pages = keys.page_table + item.sequence.to(tl.int64) * sizes.table_row
+        if TRAITS.page_size == 0:
+            batch = tl.load(pages)
+        elif PLAN.page_aligned:
+            batch, token = (
+                tl.load(pages + start // TRAITS.page_size * sizes.table_column),
+                start % TRAITS.page_size + within,
+            )
+        else:
+            batch, token = (
+                tl.load(pages + token // TRAITS.page_size * sizes.table_column, live, 0),
+                token % TRAITS.page_size,
+            )
+        live = live & (batch >= 0) & (batch < sizes.pages)
+    MODIFIER: tl.constexpr = PLAN.cache_modifier
+    EVICTION: tl.constexpr = PLAN.eviction_policy
+    k_rows = row_pointers(keys.k, batch, token, item.kv_head, TRAITS)
+    v_rows = row_pointers(keys.v, batch, token, item.kv_head, TRAITS)
+    return (
+        _load_rows(k_rows, keys.k.column, live, TRAITS.head_size, TRAITS.head_width, MODIFIER, EVICTION),
+        _load_rows(v_rows, keys.v.column, live, TRAITS.value_size, TRAITS.value_width, MODIFIER, EVICTION),
+    )
+
+
+@triton.jit
+def _descriptor(view: View, item: Item, SIZE: tl.constexpr, WIDTH: tl.constexpr, TRAITS: tl.constexpr) -> Any:
+    """It ends where the item's keys end, so the copy engine fills the rest of a tile with zeros."""
+    batch = item.sequence * 0 if TRAITS.ragged_keys else item.sequence
+    base = row_pointers(view, batch, item.first_key, item.kv_head, TRAITS)
+    shape = [tl.maximum(item.end, 1), SIZE]
+    return tl.make_tensor_descriptor(base, shape, [view.token, 1], [TRAITS.numerics.key_tile, WIDTH])
+
+
+@triton.jit
+def _logits(
+    scores: tl.tensor, keys: tl.tensor, rows: Rows, item: Item, extras: Extras, sizes: Sizes, TRAITS: tl.constexpr
+) -> tl.tensor:
+    """Scale, cap, then add the bias and ALiBi's penalty."""
+    token, head, live = rows
+    logits = scores * (extras.scale if extras.k_scale is None else extras.scale * tl.load(extras.k_scale))
+    if TRAITS.soft_cap:
+        logits = _tanh(logits * (1.0 / extras.soft_cap)) * extras.soft_cap
+    if extras.bias is not None:
+        row = item.sequence.to(tl.int64) * sizes.bias_batch + head.to(tl.int64) * sizes.bias_head
+        row += (item.first_query + token).to(tl.int64) * sizes.bias_query
+        pointers = extras.bias + row[:, None] + keys.to(tl.int64)[None, :] * sizes.bias_key
+        bias = tl.load(pointers, live[:, None] & (keys < item.end)[None, :], 0.0).to(tl.float32)
+        logits = tl.where(bias == HIDDEN, HIDDEN, logits + bias)
+    if extras.slopes is not None:
+        slopes = tl.load(extras.slopes + item.sequence * sizes.slopes_row + head, live, 0.0).to(tl.float32)
+        distance = tl.abs(keys[None, :] - (item.position + token)[:, None]).to(tl.float32)
+        logits = tl.fma(-slopes[:, None], distance, logits)
+    return logits
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """It saturates rather than overflows, and a series keeps its precision near zero."""
+    square = x * x
+    series = tl.fma(tl.fma(tl.fma(square, -17 / 315, 2 / 15), square, -1 / 3) * square, x, x)
+    return tl.where(square < 0.04, series, 1.0 - 2.0 / (tl.exp2(x * 2.8853900817779268) + 1.0))
