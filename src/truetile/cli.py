@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from types import FrameType
 from typing import Annotated, NoReturn
 
@@ -12,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 import truetile
+from truetile.engine.sampling import Sampling
 from truetile.tools import console
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -39,21 +41,20 @@ def generate(
     prompts: Annotated[list[str], Option("--prompt", metavar="TEXT", help="Repeat it to run several in one batch.")],
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     max_tokens: Annotated[int, Option(min=0, help="The most tokens to generate for each prompt.")] = 256,
-    temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int, Option(min=0, help="Draw from this many likeliest tokens. 0 is off.")] = 0,
-    top_p: Annotated[float, Option(min=0, max=1, help="Draw from this share of the probability. 1 is off.")] = 1.0,
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int, Option(help="Draw from this many likeliest tokens. 0 is off.")] = 0,
+    top_p: Annotated[float, Option(help="Draw from this share of the probability. 1 is off.")] = 1.0,
     seed: Annotated[int, Option(help="The same seed draws the same tokens.")] = 0,
     dtype: Dtype = None,
     device: Device = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON line a prompt, with token ids and a hash.")] = False,
 ) -> None:
     """Generate text from a model."""
+    sampling = Sampling(temperature, top_k, top_p, seed)  # refuses a bad value before anything is downloaded
     with console.showing_progress() as progress:
         engine = truetile.load(model, dtype=dtype, device=device, progress=progress)
+    deltas = engine.stream(prompts, raw=raw, max_tokens=max_tokens, **asdict(sampling))
     print(engine.description, file=sys.stderr)
-    deltas = engine.stream(
-        prompts, raw=raw, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
-    )
     if as_json:
         console.print_records(deltas)
     else:

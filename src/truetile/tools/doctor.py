@@ -40,7 +40,7 @@ def examine() -> list[Finding]:
         Finding("Triton", _triton()),
         Finding("C compiler", c_compiler() or "none found (Triton needs one on a GPU)"),
         *([Finding(f"GPU {index}", _gpu(index)) for index in range(gpus)] or [Finding("GPU", _why_no_gpu())]),
-        _verdict(on_gpu=gpus > 0),
+        _verdict(has_gpu=gpus > 0),
     ]
 
 
@@ -75,13 +75,13 @@ def _why_no_gpu() -> str:
     return "none found"
 
 
-def _verdict(on_gpu: bool) -> Finding:
+def _verdict(has_gpu: bool) -> Finding:
     import torch
 
     from truetile.runtime.device import INTERPRETING, arch_of
 
     try:
-        arch = arch_of(torch.device("cuda:0" if on_gpu else "cpu"))
+        arch = arch_of(torch.device("cuda:0" if has_gpu and not INTERPRETING else "cpu"))
     except (TruetileError, RuntimeError, ImportError, OSError) as error:
         return Finding("will run", f"no kernel: {error}", fatal=True)
     if arch is None:
