@@ -6,6 +6,7 @@ plan, so bit-equality can be tested on a CPU. They are not a GPU's bits.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -63,6 +64,21 @@ def _dot(builder: Any, a: TensorHandle, b: TensorHandle, total: TensorHandle, *p
     return TensorHandle(result, total.dtype.scalar)
 
 
+def _unless_patched(patch_language: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The interpreter patches the whole language again at each call of a device function, which is most of its time."""
+
+    @cache
+    def languages(function: Any) -> list[Any]:
+        return [value for value in function.__globals__.values() if value is tl or value is tl.core]
+
+    def patch(function: Any) -> Any:
+        if all(not tl.core.is_builtin(language.load) for language in languages(function)):
+            return interpreter._LangPatchScope()
+        return patch_language(function)
+
+    return patch
+
+
 @cache
 def repair() -> None:
     """Patch the interpreter, once."""
@@ -91,3 +107,6 @@ def repair() -> None:
     builder.binary_op, builder.unary_op = _in_float32(builder.binary_op), _in_float32(builder.unary_op)
     builder.create_fma, builder.create_dot = _in_float32(_fma), _dot
     interpreter._patch_lang_tensor = patch_index
+    # The overflow checks only report in debug mode, and triple the cost of integer arithmetic.
+    interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    interpreter._patch_lang = _unless_patched(interpreter._patch_lang)
