@@ -6,7 +6,7 @@ import torch
 
 from truetile.errors import InputError
 from truetile.ops.norm import reference
-from truetile.runtime.checks import FLOATS, expect, expect_writable
+from truetile.runtime.checks import FLOATS, expect, expect_apart, expect_writable
 from truetile.runtime.device import arch_of
 
 
@@ -18,6 +18,8 @@ def rms_norm(
     if out is not None:
         expect("out", out, x.shape, x.dtype, x.device)
         expect_writable("out", out)
+        is_x = out.data_ptr() == x.data_ptr() and out.stride() == x.stride()
+        expect_apart("out", out, x=None if is_x else x, weight=weight)
     arch = arch_of(x.device)
     if arch is None:
         normed = reference.rms_norm(x, weight, eps)

@@ -30,7 +30,8 @@ class Table(NamedTuple):
 class Angles(NamedTuple):
     """Where a program's angles come from. Exactly one of `table` and `frequencies` is None."""
 
-    positions: tl.tensor  # int64 [tokens, 1]
+    positions: tl.tensor  # a column of addresses
+    live: tl.tensor
     table: Table | None
     table_length: tl.tensor
     frequencies: tl.tensor | None
@@ -41,7 +42,8 @@ class Angles(NamedTuple):
 def cos_sin(angles: Angles, PAIRS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Two float32 tiles of `[tokens, PAIRS rounded up to a power of two]`."""
     # Loaded at the shape of a tile of Q, these get its layout. A single row would reach it through shared memory.
-    pairs, positions = tl.broadcast(tl.arange(0, triton.next_power_of_2(PAIRS))[None, :], angles.positions)
+    pairs = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
+    pairs, positions = tl.broadcast(pairs, tl.load(angles.positions, angles.live, 0).to(tl.int64))
     if angles.table is not None:
         inside = (pairs < PAIRS) & (positions >= 0) & (positions < angles.table_length)
         row = angles.table.base + positions * angles.table.row_stride
@@ -90,11 +92,16 @@ def frequencies_on(device: torch.device, arch: Arch, spec: Rope) -> torch.Tensor
     """Each pair's turns a position in 64-bit fixed point, as int32: all the high words, then all the low ones."""
     if (known := _frequencies.get((spec, device))) is not None:
         return known
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if device.type == "cuda" and _is_capturing(device):
         # A capture allows no copy from the host, and what it writes exists only once it is replayed: keep nothing.
         return _written_by_kernel(device, arch, spec)
     # This copy blocks, so every stream sees its result.
     return _frequencies.setdefault((spec, device), torch.tensor(_words(spec), dtype=torch.int32, device=device))
+
+
+def _is_capturing(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def _written_by_kernel(device: torch.device, arch: Arch, spec: Rope) -> torch.Tensor:

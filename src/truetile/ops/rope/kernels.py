@@ -36,11 +36,12 @@ class Job(NamedTuple):
 
 
 class Block(NamedTuple):
-    """A program's tokens. Each field is a column."""
+    """A program's tokens, and where to find their slots."""
 
-    tokens: tl.tensor
+    tokens: tl.tensor  # a column
     live: tl.tensor
-    slots: tl.tensor
+    slots: tl.tensor | None
+    slot_stride: tl.tensor
     slot_count: tl.tensor
 
 
@@ -50,9 +51,10 @@ def _row_starts(heads: Heads, block: Block, SHAPE: tl.constexpr) -> tuple[tl.ten
     if heads.page_stride is None:
         starts, live = heads.base + block.tokens * heads.token_stride, block.live
     else:
-        pages, offsets = block.slots // SHAPE.page_size, block.slots % SHAPE.page_size
+        slots = tl.load(block.slots + block.tokens * block.slot_stride, block.live, -1)
+        pages, offsets = (slots // SHAPE.page_size).to(tl.int64), (slots % SHAPE.page_size).to(tl.int64)
         starts = heads.base + pages * heads.page_stride + offsets * heads.token_stride
-        live = block.live & (block.slots >= 0) & (block.slots < block.slot_count)
+        live = (slots >= 0) & (slots < block.slot_count)
     return starts, live
 
 
@@ -156,9 +158,12 @@ def _step(
             halves = halves + (_load_parts(starts, source.step, live, HALVES, HINT),)
     if job.norm is not None:
         weights = _load_parts(job.norm.weight, job.norm.step, readable, PARTS, "")
-    if ROLE != "v" and turn is None:  # only now, so that the wait for the positions overlaps the loads above
-        turn = cos_sin(angles, SHAPE.pairs)
+    if PLAN.fenced:
+        tl.debug_barrier()
+    # Slots and positions come last: a wait for them then overlaps the loads above, and cannot hold them up.
     target_starts, writable = _row_starts(target, block, SHAPE)
+    if ROLE != "v" and turn is None:
+        turn = cos_sin(angles, SHAPE.pairs)
     for i in tl.static_range(COUNT):
         head = tl.cast(index * COUNT + i, tl.int64)
         tiles = loaded[i]
@@ -170,7 +175,11 @@ def _step(
         _store_parts(target_starts + head * target.head_stride, target.step, live, tiles, job.scale, PARTS)
 
 
-@triton.jit(do_not_specialize=["positions", "slots", "token_count", "table_length", "slot_count"])
+@triton.jit(
+    do_not_specialize=[
+        "positions", "position_stride", "slots", "slot_stride", "token_count", "table_length", "slot_count"
+    ]
+)  # fmt: skip
 def rope_kernel(
     q: Job,
     k: Job | None,
@@ -198,10 +207,8 @@ def rope_kernel(
     tokens = (tl.program_id(0) // STEPS).to(tl.int64) * PLAN.tokens + tl.arange(0, PLAN.tokens)[:, None]
     live = tokens < token_count
     await_inputs()
-    own_positions = tl.load(positions + tokens * position_stride, live, 0).to(tl.int64)
-    angles = Angles(own_positions, table, table_length, frequencies, attention_factor)
-    own_slots = tokens if slots is None else tl.load(slots + tokens * slot_stride, live, -1).to(tl.int64)
-    block = Block(tokens, live, own_slots, slot_count)
+    block = Block(tokens, live, slots, slot_stride, slot_count)
+    angles = Angles(positions + tokens * position_stride, live, table, table_length, frequencies, attention_factor)
     if PLAN.grid == "tokens":
         turn = cos_sin(angles, SHAPE.pairs)
         if Q_STEPS > 0:

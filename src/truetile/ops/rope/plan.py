@@ -35,6 +35,7 @@ class Plan(planning.Plan):
     grid: Grid
     tokens: int  # of one program
     heads: int  # of one step, all of which are loaded before any is stored
+    fenced: bool = False  # a barrier follows the loads, which ptxas would otherwise delay to save registers
     stream_hint: str = ""  # the chip's hint that Q and K will not be read again, if it is given
 
 
@@ -45,6 +46,7 @@ class Tile(NamedTuple):
     lane_bytes: int  # of each half of a head
     heads: int
     warps: int
+    fenced: bool = True
     streaming: bool = False
 
 
@@ -64,6 +66,7 @@ _NVIDIA_TILES = (
     *(Tile(Grid.HEADS, 16, heads, 4) for heads in (1, 2, 4, 8)),
     *(Tile(Grid.HEADS, 16, heads, warps) for heads, warps in ((2, 8), (4, 2), (8, 1))),
     *(Tile(Grid.HEADS, 16, heads, 4, streaming=True) for heads in (2, 4)),
+    *(Tile(Grid.HEADS, lane_bytes, heads, 4, fenced=False) for lane_bytes, heads in ((4, 1), (16, 4))),
     Tile(Grid.TOKENS, 4, 8, 4),
     Tile(Grid.TOKENS, 16, 4, 2),
     Tile(Grid.TOKENS, 16, 8, 1),
@@ -91,7 +94,7 @@ def _from_tile(problem: Problem, arch: Arch, tile: Tile) -> Plan:
     # Where only part of a head turns, fewer warps keep each lane's loads wide.
     rotary_bytes = tokens * ceil_power_of_two(problem.rotary_size // 2) * problem.element_bytes
     plan = _fitted(problem, arch, tile.grid, tokens, tile.heads, min(rotary_bytes // warp_bytes, 8))
-    return replace(plan, stream_hint=arch.stream_hint) if tile.streaming else plan
+    return replace(plan, fenced=tile.fenced, stream_hint=arch.stream_hint if tile.streaming else "")
 
 
 def _amd_plan(problem: Problem, arch: Arch, grid: Grid, heads: int) -> Plan:
@@ -103,7 +106,7 @@ def _amd_plan(problem: Problem, arch: Arch, grid: Grid, heads: int) -> Plan:
 def candidates(problem: Problem, arch: Arch) -> list[Plan]:
     if arch.is_amd:
         plans = [_amd_plan(problem, arch, grid, heads) for grid in Grid for heads in (1, _AMD_TOKEN_STEP)]
-        plans.append(_from_tile(problem, arch, Tile(Grid.HEADS, 4, 1, 1)))
+        plans.append(_from_tile(problem, arch, Tile(Grid.HEADS, 4, 1, 1, fenced=False)))
     else:
         plans = [_from_tile(problem, arch, tile) for tile in (*_NVIDIA_TILES, *(row[1] for row in _NVIDIA_RULE))]
     return list(dict.fromkeys(plans))
