@@ -84,6 +84,7 @@ def logits_by_length(engine, token_ids, ends, *, company=0, eager=False):
     run = runner.run_eagerly if eager else runner.run
     pages = runner.cache.take(len(token_ids))
     others = [runner.cache.take(min(3 * len(ends) + 9 * index, 300)) for index in range(company)]
+    runner.cache._storage[:, :, list(pages)] = float("nan")  # or an earlier run's keys could stand in for missing ones
     lengths, found = [0] * company, {}
     for start, end in zip([0, *ends], ends, strict=False):
         chunks = []

@@ -1,7 +1,6 @@
 """Scheduling, streaming and bad requests, on the references."""
 
 import os
-import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +14,8 @@ import truetile
 from truetile.checkpoints.source import silent
 from truetile.engine import placement
 from truetile.engine.api import Completion, load_random
-from truetile.engine.runner import step_shapes
 from truetile.errors import DeviceError, InputError
 from truetile.models.shapes import named_shape
-from truetile.planning import ceil_power_of_two
 
 pytestmark = pytest.mark.usefixtures("references")
 
@@ -76,7 +73,9 @@ def test_recorded_decodes_and_their_padding_rows_change_nothing(load, poisoned):
         return lambda: replays.append(result := work()) or result
 
     def interleaved(engine):
-        streams = [engine.stream([prompt], max_tokens=14 - index, **SAMPLED) for index, prompt in enumerate(PROMPTS)]
+        streams = [
+            engine.stream([prompt], max_tokens=30 - 3 * index, **SAMPLED) for index, prompt in enumerate(PROMPTS)
+        ]
         return [[next(stream)] for stream in streams], [list(stream) for stream in streams]
 
     engine = load(max_batch=6, chunk_tokens=32)
@@ -85,23 +84,6 @@ def test_recorded_decodes_and_their_padding_rows_change_nothing(load, poisoned):
     engine._runner.record(recorder, silent)
     assert interleaved(engine) == interleaved(load())
     assert {len(tokens) for tokens, _ in replays} == {1, 2, 4, 8}
-
-
-@pytest.mark.parametrize(("max_batch", "max_tokens", "context"), [(64, 2048, 8192), (8, 64, 21), (1, 1, 1), (4, 4, 9)])
-def test_rehearsed_steps_span_every_size_of_step(max_batch, max_tokens, context):
-    def size(counts):
-        return tuple(map(ceil_power_of_two, (len(counts), max(counts)))), ceil_power_of_two(sum(counts))
-
-    shapes = list(step_shapes(max_batch, max_tokens, context))
-    assert all(1 <= min(counts) <= max(counts) <= context and sum(counts) <= max_tokens for counts in shapes)
-    runs, totals = map(set, zip(*map(size, shapes), strict=True))
-    draw = random.Random(0)
-    for _ in range(3000):
-        counts = [
-            min(int(2 ** draw.uniform(0, 11) ** draw.random()), context) for _ in range(draw.randint(1, max_batch))
-        ]
-        if sum(counts) <= max_tokens:
-            assert size(counts)[0] in runs and size(counts)[1] in totals
 
 
 def test_streamed_text_is_the_whole_text(load):
@@ -229,6 +211,13 @@ def test_random_weights_stay_finite_at_full_depth():
     assert narrow.layers == 36 and 0.5 < logits.std() < 2
     with pytest.raises(InputError, match="no tokenizer"):
         engine.generate("text")
+
+
+def test_an_engine_outlives_the_inference_mode_that_it_was_loaded_in(load):
+    with torch.inference_mode():
+        engine = load()
+        inside = engine.generate(PROMPTS[:1], max_tokens=3)
+    assert engine.generate(PROMPTS, max_tokens=3)[:1] == inside
 
 
 def test_it_runs_without_triton(folder):

@@ -16,6 +16,7 @@ from truetile.models.weights import Weights
 from truetile.runtime.device import INTERPRETING
 
 
+@torch.inference_mode(False)  # or its buffers could be written only in the mode that the caller loaded in
 def build_runner(
     budget: Budget, make_weights: Callable[[ModelConfig, torch.dtype, torch.device], Weights], progress: Progress
 ) -> Runner:

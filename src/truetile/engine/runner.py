@@ -95,15 +95,14 @@ def step_shapes(max_batch: int, max_tokens: int, context: int) -> Iterator[list[
 
     Plans change only from one power of two to the next, so these steps meet every plan.
     """
-    for sequences in _powers_of_two(max_batch):
-        for longest in _powers_of_two(min(max_tokens, ceil_power_of_two(context))):
-            first = min(longest, context)
-            fewest, most = longest // 2 + sequences, min(first * sequences, max_tokens)
-            totals = {min(max(total, fewest), most) for total in _powers_of_two(max_tokens)}
-            for total in sorted(totals) if fewest <= most else ():
-                head = min(first, total - sequences + 1)
-                share, extra = divmod(total - head, max(sequences - 1, 1))
-                yield [head] + [share + (index < extra) for index in range(sequences - 1)]
+    for longest in _powers_of_two(min(max_tokens, ceil_power_of_two(context))):
+        least, most = longest // 2 + 1, min(longest, context)  # the runs that round up to this one
+        for sequences in sorted({min(size, max_tokens - least + 1) for size in _powers_of_two(max_batch)}):
+            totals = {min(max(size, least + sequences - 1), most * sequences) for size in _powers_of_two(max_tokens)}
+            for total in sorted(totals):
+                first = min(most, total - sequences + 1)
+                share, extra = divmod(total - first, max(sequences - 1, 1))
+                yield [first] + [share + (index < extra) for index in range(sequences - 1)]
 
 
 def _powers_of_two(most: int) -> list[int]:

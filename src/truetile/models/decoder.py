@@ -58,6 +58,8 @@ class Decoder:
                 q, keys, values, batch.page_table, batch.key_lengths, batch.query_starts,
                 window=window, max_queries=batch.max_queries, work=work, out=torch.empty_like(q),
             )  # fmt: skip
+            if layer is weights.layers[-1] and batch.logit_rows is not None:  # nothing needs the other rows any more
+                attended, residual = (rows.index_select(0, batch.logit_rows) for rows in (attended, residual))
             update = linear(attended.flatten(1), layer.output, layer.output_bias)
 
             x, residual = add_rms_norm(update, residual, layer.mlp_norm, eps)
@@ -65,12 +67,12 @@ class Decoder:
 
         assert update is not None  # a config has at least one layer
         x, _ = add_rms_norm(update, residual, weights.final_norm, eps)
-        if batch.logit_rows is not None:
-            x = x.index_select(0, batch.logit_rows)
         return linear(x, weights.head, out_dtype=torch.float32)
 
     def abridged(self) -> "Decoder":
-        """The same kernels in fewer launches: one layer for each window."""
-        kinds = dict(zip(self.config.windows, self.weights.layers, strict=True))
-        weights = replace(self.weights, layers=tuple(kinds.values()))
-        return Decoder(replace(self.config, windows=tuple(kinds)), weights, self.angles)
+        """The same kernels in fewer launches: the first layer, and the last with each window."""
+        last_with = {window: index for index, window in enumerate(self.config.windows)}
+        kept = sorted({0, *last_with.values()})
+        config = replace(self.config, windows=tuple(self.config.windows[index] for index in kept))
+        weights = replace(self.weights, layers=tuple(self.weights.layers[index] for index in kept))
+        return Decoder(config, weights, self.angles)

@@ -8,6 +8,7 @@ import torch
 
 from truetile.checkpoints.source import Progress, Tensors, silent
 from truetile.models.config import ModelConfig
+from truetile.runtime.device import arch_of
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -117,9 +118,15 @@ def build_weights(
 ) -> Weights:
     """Allocate the weights, and have `fill` write the place of each of a checkpoint's tensors."""
 
+    # The CPU's float32 BLAS multiplies a few rows faster by a matrix that is stored column by column.
+    by_columns = dtype == torch.float32 and arch_of(device) is None
+
     def stack(parts: Parts) -> torch.Tensor:
         rows, (_, *columns) = [shape[0] for shape in parts.values()], next(iter(parts.values()))
-        whole = torch.empty(sum(rows), *columns, dtype=dtype, device=device)
+        if by_columns:
+            whole = torch.empty(*columns, sum(rows), dtype=dtype, device=device).t()
+        else:
+            whole = torch.empty(sum(rows), *columns, dtype=dtype, device=device)
         for name, place in zip(parts, whole.split(rows), strict=True):
             fill(name, place)
         return whole

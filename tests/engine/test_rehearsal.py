@@ -1,0 +1,70 @@
+"""The steps that are rehearsed at load meet every plan that a later step can pick, on any chip."""
+
+import random
+
+import pytest
+import torch
+
+from truetile.arch import lookup
+from truetile.checkpoints.source import silent
+from truetile.engine.loading import build_runner
+from truetile.engine.placement import Budget, Limits
+from truetile.engine.runner import step_shapes
+from truetile.engine.sampling import Sampling
+from truetile.engine.scheduler import Chunk
+from truetile.models.shapes import named_shape
+from truetile.models.weights import build_weights
+from truetile.planning import ceil_power_of_two
+from truetile.runtime.device import cpu_as
+
+
+def random_steps(count, max_batch, max_tokens, context):
+    """Token counts of steps in which most runs are short."""
+    draw = random.Random(0)
+    for _ in range(count):
+        sequences = draw.randint(1, draw.randint(1, max_batch))
+        counts = [min(int(max_tokens ** draw.random() ** 3 + 0.5), context) for _ in range(sequences)]
+        if sum(counts) <= max_tokens:
+            yield counts
+
+
+@pytest.mark.parametrize("limits", [(64, 2048, 8192), (8, 64, 21), (1, 1, 1), (4, 4, 9), (16, 16, 3)])
+def test_rehearsed_steps_span_every_size_of_step(limits):
+    def runs(steps):
+        return {(ceil_power_of_two(len(counts)), ceil_power_of_two(max(counts))) for counts in steps}
+
+    _, max_tokens, context = limits
+    shapes, steps = list(step_shapes(*limits)), list(random_steps(3000, *limits))
+    assert all(1 <= min(counts) <= max(counts) <= context and sum(counts) <= max_tokens for counts in shapes)
+    assert runs(steps) <= runs(shapes)
+    assert {ceil_power_of_two(sum(counts)) for counts in steps} <= {ceil_power_of_two(sum(each)) for each in shapes}
+
+
+@pytest.mark.parametrize("chip", ["sm_90", "gfx1151"])
+def test_no_step_launches_a_kernel_with_constants_that_were_not_rehearsed(chip):
+    launching = pytest.importorskip("truetile.runtime.launch")
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 4096, "max_position_embeddings": 4096}
+    config = named_shape("qwen3-8b", num_hidden_layers=4, use_sliding_window=True, max_window_layers=2, **sizes)
+    launched = set()
+
+    def note(kernel, arguments, options):
+        constants = (str(value) for value in arguments if value is None or isinstance(value, str))
+        launched.add((kernel.fn.__name__, *constants))
+
+    def unwritten(config, dtype, device):
+        return build_weights(config, lambda name, place: None, dtype, device)
+
+    token = launching.diverted.set(note)
+    try:
+        with cpu_as(lookup(chip)):
+            limits = Limits(max_batch=16, chunk_tokens=1024, cache_tokens=4096)
+            runner = build_runner(Budget(config, torch.bfloat16, torch.device("cpu"), limits), unwritten, silent)
+            pages = runner.cache.take(4096)
+            runner.rehearse()
+            rehearsed = set(launched)
+            for index, counts in enumerate(random_steps(120, 16, 1024, 4096)):
+                chunks = [Chunk([0] * count, 7, pages, Sampling()) for count in counts]
+                runner.run(chunks if index % 3 else [*chunks[:-1], chunks[-1]._replace(sampling=None)])
+    finally:
+        launching.diverted.reset(token)
+    assert len(rehearsed) > 10 and launched == rehearsed
