@@ -9,17 +9,15 @@ import subprocess
 import sys
 
 import pytest
-import tokenizers
 import torch
-import transformers
 from processes import environment, output_of, python
+from tiny_models import REAL_MODEL, write_tiny_model
 
 import truetile
 from truetile import cli
 from truetile.engine.api import Completion, Delta, Engine
 from truetile.tools import console
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["a somewhat longer prompt", "b", "céad míle"]
 PROMPT_OPTIONS = [word for prompt in PROMPTS for word in ("--prompt", prompt)]
 
@@ -28,19 +26,8 @@ pytestmark = pytest.mark.usefixtures("references")
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """A tiny random Llama whose tokens are bytes."""
     folder = tmp_path_factory.mktemp("model")
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=256, eos_token_id=None, initializer_range=0.3, **sizes)
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text("<{{ messages[0].content }}>")
-    return str(folder)
+    return str(write_tiny_model(folder, num_hidden_layers=1, max_position_embeddings=2048))
 
 
 @pytest.fixture
@@ -198,7 +185,7 @@ def test_ctrl_c_ends_in_silence(model):
 
 
 def test_the_interpreter_says_so_and_an_ascii_terminal_is_no_error(model, generate):
-    options = ("--max-tokens", "3", "--dtype", "float32")
+    options = ("--raw", "--max-tokens", "3", "--dtype", "float32")
     finished = python(*command(model, *options), TRITON_INTERPRET="1", PYTHONIOENCODING="ascii")
     _, expected, _ = generate("--prompt", "hello", *options)
     assert not expected.isascii()
@@ -210,12 +197,7 @@ def test_doctor_names_the_interpreter():
     assert "Triton's interpreter" in output_of("-m", "truetile", "doctor", TRITON_INTERPRET="1")
 
 
+@pytest.mark.skipif("TRUETILE_TEST_MODEL" in os.environ, reason="the answer is that of the whole SmolLM2")
 def test_smollm_answers(generate):
-    try:
-        transformers.AutoConfig.from_pretrained(SMOLLM)
-    except OSError:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"{SMOLLM} cannot be downloaded")
-    status, out, _ = generate("--prompt", "What is the capital of France?", "--max-tokens", "20", model=SMOLLM)
+    status, out, _ = generate("--prompt", "What is the capital of France?", "--max-tokens", "20", model=REAL_MODEL)
     assert (status, out) == (0, "The capital of France is Paris.\n")

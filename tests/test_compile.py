@@ -1,12 +1,15 @@
 """Every kernel compiles for AMD and NVIDIA chips, and is fit to launch there. No GPU is needed."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from processes import output_of, python
 
 from truetile.arch import lookup
-from truetile.tools.assembly import waits_first
+from truetile.runtime.compiling import Binary
+from truetile.runtime.device import triton_version
+from truetile.tools.assembly import faults, waits_first
 from truetile.tools.offline import DEFAULT_CHIPS, kernels_in_source
 
 REACHED = """
@@ -41,7 +44,13 @@ def test_planted_faults_are_found():
     assert "shared memory" in found["gfx942/oversize"]
     assert "griddepcontrol.wait" in found["sm_90/loads_early"]
     assert "griddepcontrol.wait" in found["sm_90/waits_on_one_path"]
-    assert "v_dot2_bf16_bf16" in found["gfx1151/multiplies_in_bf16"]
+    if triton_version() == (3, 6):  # by 3.9 the compiler widens the product itself
+        assert "v_dot2_bf16_bf16" in found["gfx1151/multiplies_in_bf16"]
+
+
+def test_a_truncating_multiply_is_a_fault():
+    binary = Binary("kernel", 0, "v_dot2_bf16_bf16 v1, v1, v2, 0", SimpleNamespace(metadata=None))
+    assert "truncates" in " ".join(faults(binary, lookup("gfx1201")))
 
 
 @pytest.mark.parametrize(

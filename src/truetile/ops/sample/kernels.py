@@ -65,7 +65,7 @@ def sample(logits: torch.Tensor, settings: Sequence[torch.Tensor], out: torch.Te
         summaries = Summaries(*(torch.empty(slots * plan.CHUNK, dtype=dtype, device=device) for dtype in dtypes))
     for start in range(0, rows, ROWS_AT_ONCE):
         part, tokens, *values = (tensor[start : start + ROWS_AT_ONCE] for tensor in (logits, out, *settings))
-        shared = (Logits(part, *logits.stride(), vocabulary), *values, bids, summaries)
+        shared = (Logits(part, part.stride(0), part.stride(1), vocabulary), *values, bids, summaries)
         launch(sample_chunks, len(part) * problem.chunks, device, arch, chosen, *shared)
         launch(sample_rows, len(part), device, arch, row_plan, *shared, tokens, out.stride(0), chosen.lanes)
 
