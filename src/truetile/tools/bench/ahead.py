@@ -47,7 +47,8 @@ def compile_share(contests: Sequence[Contest], arch: Arch, sweep: bool, job: int
         assert submit is not None
 
         def submit_own(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-            kind = repr([kernel.__name__, options, *(value for value in arguments if isinstance(value, str))])
+            constants = [value for value in arguments if value is None or isinstance(value, str)]
+            kind = repr([kernel.__name__, options, constants])
             if numbers.setdefault(kind, len(numbers)) % jobs == job:
                 submit(kernel, arguments, options)
 

@@ -12,7 +12,7 @@ import torch
 
 from truetile.errors import InputError
 from truetile.tools.bench import console
-from truetile.tools.bench.results import ResultFile, Role
+from truetile.tools.bench.results import ResultFile, Role, Row
 from truetile.tools.bench.suites import Suite
 from truetile.tools.bench.workers import Workers
 from truetile.tools.bench.workload import Workload
@@ -69,7 +69,8 @@ def run(
         say(f"{machine['card']} reads {machine['bandwidth'] / 1e12:.2f} TB/s")
         summary, right = [], True
         for name, suite in suites.items():
-            indices, rows, file = [i for i, item in enumerate(chosen) if item[0] == name], [], files[name]
+            indices, file = [i for i, item in enumerate(chosen) if item[0] == name], files[name]
+            rows: list[Row] = []
             say(f"{name}: rehearsing {len(indices)} workloads")
             for row in workers.run(indices, sweep, deadline):
                 if not rows:
@@ -97,6 +98,6 @@ def _result_files(suites: Mapping[str, Suite], out: Path, sweep: bool) -> dict[s
     }
 
 
-def _is_right(row: Mapping) -> bool:
+def _is_right(row: Row) -> bool:
     ours = [entry for entry in row.get("entries", {}).values() if entry["role"] != Role.PEER]
     return all("failure" not in entry and entry.get("same_bits", True) for entry in [row, *ours])
