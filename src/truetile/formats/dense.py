@@ -92,7 +92,7 @@ def _prefetch(
     COLUMNS: tl.constexpr,
     DECODER: tl.constexpr,
 ) -> None:
-    # More lanes than a program has threads: a shorter range would be repeated across them, and so would its requests.
+    # A lane for each thread of the largest program: a shorter range would repeat across threads, with its requests.
     lanes = tl.arange(0, 256)
     wanted = (lanes < COLUMNS) & (first + lanes < columns)
     size = depth * (stored.base.dtype.element_ty.primitive_bitwidth // 8)

@@ -11,17 +11,24 @@ from truetile.planning import Evidence
 
 EVIDENCE = Evidence.DEFAULT
 
-_POINTERS: dict[str, bool] = {}
-_TMA = {"copy_engine": True}
-_TMA_OUT = _TMA | {"copy_out": True}
-_PERSISTENT = _TMA_OUT | {"persistent": True}
+# How tiles move. Each includes the one before it.
+_POINTERS, _TMA, _TMA_OUT, _PERSISTENT = range(4)
 
 
 def _tile(
-    rows: int, columns: int, depth: int, warps: int, stages: int, moves: dict[str, bool], prefetch_mib: int = 0
+    rows: int, columns: int, depth: int, warps: int, stages: int, moves: int, prefetch_mib: int = 0
 ) -> MatmulPlan:
-    sizes = {"row_tile": rows, "column_tile": columns, "depth_tile": depth, "warps": warps, "stages": stages}
-    return MatmulPlan(**sizes, **moves, prefetch_mib=prefetch_mib)  # type: ignore[arg-type]
+    return MatmulPlan(
+        row_tile=rows,
+        column_tile=columns,
+        depth_tile=depth,
+        warps=warps,
+        stages=stages,
+        copy_engine=moves >= _TMA,
+        copy_out=moves >= _TMA_OUT,
+        persistent=moves >= _PERSISTENT,
+        prefetch_mib=prefetch_mib,
+    )
 
 
 class Choice(NamedTuple):
@@ -33,7 +40,7 @@ class Choice(NamedTuple):
 
 _ANY = float("inf")
 
-# The first row that admits the problem wins.
+# Among the rows with the tightest bound that admits the problem, the first whose tiles fill the chip wins.
 RULE = (
     Choice(16, 1.4, _tile(16, 64, 128, 4, 5, _TMA, 8), "few rows stream the weights, and wide tiles fill the chip"),
     Choice(16, 0.9, _tile(16, 32, 256, 2, 6, _POINTERS, 8), "few rows need narrow tiles to fill the chip"),
@@ -61,7 +68,7 @@ SEARCH = {
         _tile(16, 32, 256, 2, 6, _TMA, 8),
         _tile(16, 32, 256, 4, 6, _POINTERS, 8),
         _tile(16, 32, 512, 2, 3, _TMA, 8),
-        _tile(16, 32, 512, 4, 4, _POINTERS, 8),
+        _tile(16, 32, 512, 2, 5, _TMA, 8),
         _tile(16, 64, 128, 4, 3, _TMA),
         _tile(16, 64, 128, 4, 5, _POINTERS, 8),
         _tile(16, 64, 128, 4, 5, _TMA),

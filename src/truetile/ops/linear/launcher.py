@@ -44,6 +44,7 @@ def multiply(
     if rows == 0 or columns == 0:
         return
     weight, up = weights if len(weights) == 2 else (weights[0], None)
+    matrices = (x, *(each.plain for each in weights))
     problem = Problem(
         rows=ceil_power_of_two(rows),
         columns=columns,
@@ -51,8 +52,10 @@ def multiply(
         element_bytes=x.element_size(),
         out_bytes=out.element_size(),
         paired=up is not None,
-        copyable=row_map is None and all(m is not None and is_aligned(m) for m in (x, *(w.plain for w in weights))),
-        out_copyable=is_aligned(out),
+        residual=residual is not None,
+        vectorised=all(matrix is None or _vectorises(matrix) for matrix in matrices),
+        copyable=row_map is None and all(matrix is not None and is_aligned(matrix) for matrix in matrices),
+        out_copyable=all(matrix is None or (is_aligned(matrix) and _vectorises(matrix)) for matrix in (out, residual)),
     )
     plan = PLANNER(problem, arch)
     programs = ceil_div(rows, plan.row_tile) * ceil_div(columns, plan.column_tile)
@@ -83,6 +86,13 @@ def multiply(
         Form(activation, depth % plan.depth_tile != 0 or depth == 0, has_far_strides(x, bias, residual, out)),
         plan,
     )
+
+
+def _vectorises(matrix: torch.Tensor) -> bool:
+    """Whether Triton, which knows only which integers are multiples of 16, can prove an axis contiguous and aligned."""
+    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+    along_rows = column_stride == 1 and (row_stride | columns) % 16 == 0
+    return matrix.data_ptr() % 16 == 0 and (along_rows or (row_stride == 1 and (column_stride | rows) % 16 == 0))
 
 
 def _strided(matrix: torch.Tensor) -> Strided:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from truetile.arch import KIB, Arch
+from truetile.arch import KIB, Arch, Family
 from truetile.planning import Plan, ceil_div, ceil_power_of_two
 
 _BAND_ROWS = 2048  # with large tiles, the programs that run at once then cover a square of the output
@@ -18,8 +18,10 @@ class Problem:
     element_bytes: int = 2
     out_bytes: int = 2
     paired: bool = False  # gate and up: two weights and two accumulators
+    residual: bool = False
+    vectorised: bool = True  # pointer loads of the input and the weights can move 16 bytes at a time
     copyable: bool = True  # the input and the weights are plain, aligned matrices, which a copy engine can fetch
-    out_copyable: bool = True
+    out_copyable: bool = True  # and so are the output and the residual
 
     @property
     def weights(self) -> int:
@@ -58,7 +60,10 @@ class MatmulPlan(Plan):
         """An upper bound on the shared memory that the compiler takes for dense weights."""
         step = (problem.weights * self.column_tile + self.row_tile) * self.depth_tile * problem.element_bytes
         loads, store = self.stages * step, self.row_tile * self.column_tile * problem.out_bytes // self.store_parts
-        return (loads + store if self.persistent else max(loads, store)) + (0 if arch.is_amd else _BARRIER_BYTES)
+        if not arch.is_amd:
+            return (loads + store if self.persistent else max(loads, store)) + _BARRIER_BYTES
+        # Chips with more LDS copy asynchronously into padded buffers. On the others one stage waits in registers.
+        return max(loads + loads // 8 if arch.shared_bytes > 64 * KIB else max(loads - step, step), store)
 
 
 def fit(plan: MatmulPlan, problem: Problem, arch: Arch) -> MatmulPlan:
@@ -66,15 +71,18 @@ def fit(plan: MatmulPlan, problem: Problem, arch: Arch) -> MatmulPlan:
     # Only mma.sync takes 8 rows, and a tile of 64 columns or more is meant for the wider instructions.
     fewest_rows = 16 if arch.is_amd or plan.column_tile >= 64 or problem.element_bytes == 4 else 8
     rows, columns, depth = min(plan.row_tile, max(problem.rows, fewest_rows)), plan.column_tile, plan.depth_tile
-    if problem.paired:  # keep the bytes in flight and the registers of the tile for one weight
-        if depth > _SHORTEST_STEP:
-            depth //= 2
-        if 2 * rows * columns > _most_totals(problem, arch) * plan.warps * arch.wave:
-            rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
     copy_engine = plan.copy_engine and arch.copy_engine and problem.copyable
+    if not (copy_engine or problem.vectorised):  # each element then needs registers for its address
+        rows, columns, depth = min(rows, 32), min(columns, 64), min(depth, _SHORTEST_STEP)
+    if problem.paired and depth > _SHORTEST_STEP:  # the same bytes are then in flight as for one weight
+        depth //= 2
+    while problem.weights * rows * columns > _most_totals(problem, arch) * plan.warps * arch.wave:
+        rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
     copy_out = plan.copy_out and copy_engine and problem.out_copyable
     # An fp32 tile leaves a persistent program too few stages, and with two totals ptxas waits for each wgmma in turn.
     persistent = plan.persistent and copy_out and problem.out_bytes == 2 and not problem.paired
+    if persistent and problem.residual:  # there is no room for both the residual's change of layout and a TMA buffer
+        copy_out = False
     plan = replace(
         plan,
         row_tile=rows,
@@ -91,4 +99,6 @@ def fit(plan: MatmulPlan, problem: Problem, arch: Arch) -> MatmulPlan:
 
 def _most_totals(problem: Problem, arch: Arch) -> int:
     """How many fp32 totals a thread can hold beside its operands."""
-    return 64 if arch.is_amd else 128
+    if problem.element_bytes == 4 or arch.family is Family.RDNA2:
+        return 16
+    return 128 if arch.family in (Family.HOPPER, Family.BLACKWELL) and problem.out_copyable else 64

@@ -1,0 +1,74 @@
+"""The matmul's planner, on seeded random problems for every chip."""
+
+import random
+
+import pytest
+
+from truetile.arch import CHIPS, Family, lookup
+from truetile.ops.linear.plan import candidates, rule
+from truetile.ops.linear.tiles import Problem
+from truetile.planning import Evidence
+
+
+def problems(seed):
+    draw = random.Random(seed)
+    for _ in range(150):
+        element_bytes, paired = draw.choice((2, 2, 4)), draw.random() < 0.3
+        yield Problem(
+            rows=2 ** draw.randrange(17),
+            columns=int(2 ** draw.uniform(0, 18)),
+            depth=int(2 ** draw.uniform(-1, 15)),
+            element_bytes=element_bytes,
+            out_bytes=element_bytes if paired else draw.choice((element_bytes, 4)),
+            paired=paired,
+            residual=not paired and draw.random() < 0.3,
+            vectorised=draw.random() < 0.8,
+            copyable=draw.random() < 0.7,
+            out_copyable=draw.random() < 0.7,
+        )
+
+
+@pytest.mark.parametrize("chip", [*CHIPS, "gfx1103", "sm_87", "sm_103"])
+def test_every_candidate_is_legal_and_the_rule_picks_one(chip):
+    arch = lookup(chip)
+    for problem in problems(chip):
+        plans, picked = candidates(problem, arch), rule(problem, arch)
+        assert picked in plans
+        assert picked.why
+        for plan in plans:
+            assert plan.shared_bytes(problem, arch) <= arch.shared_bytes
+            assert plan.stages >= 2
+            assert all(side & (side - 1) == 0 for side in (plan.row_tile, plan.column_tile, plan.depth_tile))
+            assert plan.column_tile <= 256  # a format's prefetch has this many lanes
+            assert 0 <= plan.prefetch_depth(problem) <= problem.depth
+            assert not plan.copy_engine or (problem.copyable and arch.copy_engine and not arch.is_amd)
+            assert not plan.copy_out or problem.out_copyable
+            if arch.is_amd:
+                assert min(plan.row_tile, plan.column_tile) >= 16
+            if arch.family is Family.BLACKWELL and problem.element_bytes == 2:
+                assert plan.column_tile >= 64 and plan.row_tile >= 16 and plan.warps in (4, 8)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("rows", [1, 4, 16])
+def test_more_columns_never_take_a_narrower_tile(chip, rows):
+    problems = (Problem(rows=rows, columns=2**power, depth=2048) for power in range(19))
+    tiles = [rule(problem, lookup(chip)).column_tile for problem in problems]
+    assert tiles == sorted(tiles)
+
+
+def test_a_head_on_rdna35_takes_the_narrowest_tile_at_one_and_two_rows_only():
+    def pick(chip, rows):
+        return rule(Problem(rows=rows, columns=248_320, depth=2048), lookup(chip))
+
+    assert [pick("gfx1151", rows).column_tile for rows in (1, 2, 4)] == [16, 16, 128]
+    assert pick("gfx1100", 1).column_tile == 128
+    assert pick("gfx1151", 1).evidence is Evidence.BORROWED
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "gfx1201"])
+def test_few_rows_on_amd_choose_among_four_widths_and_a_pair_counts_as_one_column(chip):
+    for columns in (576, 12_352, 24_576, 248_320):
+        single, pair = (Problem(rows=4, columns=columns, depth=2048, paired=paired) for paired in (False, True))
+        assert [plan.column_tile for plan in candidates(single, lookup(chip))] == [16, 32, 64, 128]
+        assert rule(single, lookup(chip)).column_tile == rule(pair, lookup(chip)).column_tile
