@@ -9,7 +9,7 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime._async_compile import AsyncCompileMode
+from triton.runtime._async_compile import AsyncCompileMode, active_mode
 
 from truetile.arch import Arch
 from truetile.errors import DeviceError
@@ -47,6 +47,7 @@ def compiling_ahead(progress: Callable[[int, int], None] | None = None) -> Itera
             yield binaries
         finally:
             diverted.reset(token)
+            active_mode.set(None)  # Triton 3.6 leaves it set when a compile fails
         for done, _ in enumerate(as_completed(mode.raw_futures), 1):
             if progress is not None:
                 progress(done, len(mode.raw_futures))

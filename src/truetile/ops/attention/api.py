@@ -155,7 +155,8 @@ def paged_attention(
     """Prefill, decode or any mix of them over caches of (pages, page_size, kv_heads, size).
 
     With `query_starts`, q is (tokens, heads, size) as in `ragged_attention`. Without, it is (sequences, heads, size)
-    or (sequences, tokens, heads, size). The caches already hold the new tokens, and `key_lengths` counts them. A
+    or (sequences, tokens, heads, size). A `page_table` of one axis gives each sequence a single page, which is how
+    an unpaged cache is read. The caches already hold the new tokens, and `key_lengths` counts them. A
     token's result is the same bits however it is batched, chunked or paged. The log-sum-exp is (heads, tokens), or
     (sequences, heads, tokens) when q has four axes.
     """
@@ -164,7 +165,8 @@ def paged_attention(
     expect("k_cache", k_cache, ("pages", "page_size", "kv_heads", q.shape[-1]), (q.dtype, *FP8), q.device)
     expect("v_cache", v_cache, (*k_cache.shape[:3], "size"), k_cache.dtype, q.device)
     check_heads(q, k_cache, v_cache, "k_cache")
-    expect("page_table", page_table, (len(q) if query_starts is None else "sequences", "pages"), INDICES, q.device)
+    table_shape = (len(q) if query_starts is None else "sequences", "pages")
+    expect("page_table", page_table, table_shape[: 1 if getattr(page_table, "ndim", 2) == 1 else 2], INDICES, q.device)
     sequences = len(page_table)
     expect("key_lengths", key_lengths, (sequences,), INDICES, q.device)
     lse_shape = (sequences, q.shape[2], q.shape[1]) if batched else (q.shape[1], q.shape[0])

@@ -77,9 +77,16 @@ class Extras(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Where rows go: finished, or as one segment's partial result when a sequence is split."""
+    """Where rows go: finished, or as one segment's partial result when a sequence is split.
 
-    out: View
+    It starts with the output's `View`, field by field, because Triton 3.6 loses the constants of a nested tuple.
+    """
+
+    base: Any
+    batch: Any
+    token: Any
+    head: Any
+    column: Any
     lse: Any
     partial_values: Any  # (slots, heads, value_size)
     partial_softmax: Any  # (slots, heads, 2): the top score and the sum of weights

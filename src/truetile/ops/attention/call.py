@@ -75,7 +75,7 @@ class Call:
     @property
     def most_keys(self) -> int:
         """How many keys the tensors can hold for one sequence."""
-        return self.k.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
+        return self.k.shape[1] * (1 if self.page_table is None else math.prod(self.page_table.shape[1:]))
 
 
 def mask_of(causal: Causal, window: Window) -> Mask:

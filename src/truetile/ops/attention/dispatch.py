@@ -13,12 +13,13 @@ from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, view
 from truetile.ops.attention.call import FP8, UNBOUNDED, Call
 from truetile.ops.attention.plan import AttentionPlan, Pipeline, Problem, Traits, head_blocks, planner
 from truetile.planning import Plan, ceil_div
+from truetile.runtime.device import INTERPRETING
 from truetile.runtime.launch import launch
 
 _LOG2E = math.log2(math.e)
 _SECTION_BYTES = 16 * 2**20  # the keys and values that a masked dense grid keeps in L2 at a time
 _SPARE_PROGRAMS = 8  # for each compute unit, to take the items that splitting adds
-_SEGMENTS_AT_ONCE = 16
+_SEGMENTS_AT_ONCE = 2 if INTERPRETING else 16  # loading ahead hides latency, and the interpreter has none to hide
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,15 @@ def attend(call: Call, arch: Arch) -> None:
     # Ragged sequences each end in at most one part-filled tile.
     tiles = batch * ceil_div(queries, plan.tokens) + (call.sequences - 1 if traits.ragged_queries else 0)
     slots = 0
-    if plan.split:
+    if plan.split:  # at least one slot, which nothing can use alone, so that the buffers exist
         slot_bytes = 4 * heads * (value_size + 2)
         slots = min(call.workspace_bytes // slot_bytes, batch * queries * traits.numerics.segments(problem.keys), 2**24)
+        slots = max(slots, 1)
     listed = _work_list(call, arch, traits, plan, sizes, tiles + slots, slots) if traits.listed else None
     partials = [
         call.q.new_empty((slots, heads, n), dtype=torch.float32) if plan.split else None for n in (value_size, 2)
     ]
-    destination = Results(view_of(call.out), call.lse, *partials)
+    destination = Results(*view_of(call.out), call.lse, *partials)
     extras = Extras(call.scale, call.soft_cap, call.bias, call.alibi_slopes, call.sinks, call.k_scale, call.v_scale)
     shared = (destination, extras, _scale(1.0 if traits.explicit else call.scale), sizes.disguised(), traits)
     entries = None if listed is None else listed.entries
@@ -91,7 +93,7 @@ def _problem(call: Call, arch: Arch) -> Problem:
         ragged_queries=call.query_starts is not None,
         ragged_keys=table is None and call.key_starts is not None,
         paged=table is not None,
-        page_size=0 if table is None or table.shape[1] == 1 else k.shape[1],
+        page_size=0 if table is None or table.ndim == 1 else max(k.shape[1], 1),
         shifted=table is not None and call.key_starts is not None,
         left=call.mask.left is not None,
         right=call.mask.right is not None,
@@ -125,7 +127,7 @@ def _scale(scale: float) -> Scale:
 
 def _sizes(call: Call, problem: Problem, plan: AttentionPlan) -> Sizes:
     def strides(tensor: torch.Tensor | None, count: int) -> tuple[int, ...]:
-        return (0,) * count if tensor is None else tensor.stride()[:count]
+        return (0,) * count if tensor is None else (*tensor.stride(), 0)[:count]
 
     blocks, section = head_blocks(problem, plan), 1
     if problem.traits.right and plan.chiplets == 1:

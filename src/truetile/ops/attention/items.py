@@ -29,6 +29,14 @@ class Item(NamedTuple):
     first_member: Any  # of the KV head's group of query heads
 
 
+class Places(NamedTuple):
+    """For each row of a tile: its token, its query head, and whether it exists."""
+
+    token: Any
+    head: Any
+    live: Any
+
+
 @triton.jit
 def visible_keys(
     position: tl.tensor, queries: tl.tensor, keys: tl.tensor, sizes: Sizes, TRAITS: tl.constexpr
@@ -100,10 +108,10 @@ def from_ranges(index: tl.tensor, programs: tl.tensor, chiplets: tl.tensor) -> t
 
 
 @triton.jit
-def rows_of(item: Item, rows: tl.tensor, sizes: Sizes, PLAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For each row of a tile: its token within the tile, its query head, and whether it exists."""
+def rows_of(item: Item, rows: tl.tensor, sizes: Sizes, PLAN: tl.constexpr) -> Places:
+    """Tokens count from the tile's first."""
     token, member = rows // PLAN.pack, item.first_member + rows % PLAN.pack
-    return token, item.kv_head * sizes.group + member, (token < item.queries) & (member < sizes.group)
+    return Places(token, item.kv_head * sizes.group + member, (token < item.queries) & (member < sizes.group))
 
 
 @triton.jit

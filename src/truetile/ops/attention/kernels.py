@@ -7,8 +7,8 @@ import triton.language as tl
 
 from truetile.ops.attention import softmax
 from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, View, revealed, row_pointers
-from truetile.ops.attention.items import WHOLE, Item, hide, item_count, locate, rows_of
-from truetile.ops.attention.results import Rows, store_finished, store_partial
+from truetile.ops.attention.items import WHOLE, Item, Places, hide, item_count, locate, rows_of
+from truetile.ops.attention.results import store_finished, store_partial
 from truetile.ops.attention.segments import next_bound
 from truetile.ops.attention.softmax import HIDDEN, LANES, Row, as_is
 from truetile.runtime.primitives import await_inputs
@@ -48,21 +48,21 @@ def attend(
         total = _sweep(queries, rows, item, keys, extras, scale, sizes, TRAITS, PLAN, False)
         # A hidden key has weight 0, and 0 x NaN is NaN. That is rare, so it is mended here and costs the loop nothing.
         if (TRAITS.left or TRAITS.right) or extras.bias is not None:
-            if tl.max((total[2] != total[2]).to(tl.int32)) > 0:
+            if tl.max((total.weighted != total.weighted).to(tl.int32)) > 0:
                 total = _sweep(queries, rows, item, keys, extras, scale, sizes, TRAITS, PLAN, True)
 
         columns = tl.arange(0, TRAITS.value_width)[None, :]
         if item.slot == WHOLE:
-            rows = (item.first_query + token, head, live)
+            rows = Places(item.first_query + token, head, live)
             store_finished(total, item.sequence, rows, columns, results, extras, scale, sizes, TRAITS, as_is)
         elif PLAN.split:
-            store_partial(total, (item.slot + token, head, live), columns, results, sizes, TRAITS, as_is)
+            store_partial(total, Places(item.slot + token, head, live), columns, results, sizes, TRAITS, as_is)
 
 
 @triton.jit
 def _sweep(
     queries: tl.tensor,
-    rows: Rows,
+    rows: Places,
     item: Item,
     keys: Keys,
     extras: Extras,
@@ -76,7 +76,7 @@ def _sweep(
     TILE: tl.constexpr = TRAITS.numerics.key_tile
     top, lanes, values = _empty(PLAN.rows, TRAITS.value_width)
     if TRAITS.segmented:
-        total, bound = softmax.close(top, lanes, values, as_is), next_bound(item.begin, TRAITS.numerics)
+        total, bound = softmax.close(top, lanes, values, as_is), next_bound(item.begin, TRAITS)
     if PLAN.pipeline == "descriptors":
         k_blocks = _descriptor(keys.k, item, TRAITS.head_size, TRAITS.head_width, TRAITS)
         v_blocks = _descriptor(keys.v, item, TRAITS.value_size, TRAITS.value_width, TRAITS)
@@ -89,7 +89,7 @@ def _sweep(
             if start >= bound:
                 total = softmax.merge(total, softmax.close(top, lanes, values, as_is), scale, as_is)
                 top, lanes, values = _empty(PLAN.rows, TRAITS.value_width)
-                bound = next_bound(start, TRAITS.numerics)
+                bound = next_bound(start, TRAITS)
         positions = start + tl.arange(0, TILE)
         if PLAN.pipeline == "descriptors":
             k, v = k_blocks.load([start, 0]), v_blocks.load([start, 0])
@@ -105,7 +105,7 @@ def _sweep(
         if TRAITS.explicit:
             scores = _logits(scores, positions, rows, item, extras, sizes, TRAITS)
         if (start < open_begin) | (start + TILE > open_end):
-            scores = hide(scores, positions, item.position + rows[0], item.end, sizes, TRAITS)
+            scores = hide(scores, positions, item.position + rows.token, item.end, sizes, TRAITS)
         weights, decay, top, lanes = softmax.step(scores, top, lanes, scale, as_is)
         values = tl.dot(weights.to(v.dtype), v, values * decay, input_precision="ieee")
 
@@ -114,7 +114,7 @@ def _sweep(
 
 
 @triton.jit
-def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Row:
+def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     return (
         tl.full((ROWS,), HIDDEN, tl.float32),
         tl.zeros((ROWS, LANES), tl.float32),
@@ -189,7 +189,7 @@ def _descriptor(view: View, item: Item, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 
 @triton.jit
 def _logits(
-    scores: tl.tensor, keys: tl.tensor, rows: Rows, item: Item, extras: Extras, sizes: Sizes, TRAITS: tl.constexpr
+    scores: tl.tensor, keys: tl.tensor, rows: Places, item: Item, extras: Extras, sizes: Sizes, TRAITS: tl.constexpr
 ) -> tl.tensor:
     """Scale, cap, then add the bias and ALiBi's penalty."""
     token, head, live = rows

@@ -198,10 +198,6 @@ def _fits(problem: Problem, plan: AttentionPlan, arch: Arch) -> bool:
     return shared_bytes(problem.traits, plan) <= arch.shared_bytes
 
 
-def _splits(problem: Problem) -> bool:
-    return problem.traits.numerics.segments(problem.keys) > 1
-
-
 def _scheduled(problem: Problem, arch: Arch) -> AttentionPlan:
     traits, queries = problem.traits, ceil_power_of_two(problem.queries)
     # The copy engine needs a power of two. Few queries pad the group up to one, and many take one that divides it.
@@ -214,7 +210,7 @@ def _scheduled(problem: Problem, arch: Arch) -> AttentionPlan:
         stages=2,
         rows=WARPGROUP_ROWS,
         pack=pack,
-        split=_splits(problem),
+        split=traits.segmented,
         evidence=Evidence.MEASURED,
     )
     wide = replace(narrow, rows=2 * WARPGROUP_ROWS)
@@ -275,7 +271,7 @@ def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> AttentionPlan
         stages=stages,
         rows=rows,
         pack=min(problem.group, rows),
-        split=_splits(problem),
+        split=traits.segmented,
         page_aligned=traits.paged and not traits.shifted and traits.copied_keys == tile,
         evidence=Evidence.BORROWED if arch.is_amd else Evidence.DEFAULT,
     )

@@ -45,7 +45,7 @@ def _gather(call: Call, cache: torch.Tensor, sequence: int, first: int, keys: in
     """One sequence's keys or values as (kv_heads, keys, size). A page that the cache lacks reads as zeros."""
     if call.page_table is None:
         return cache[sequence if call.key_starts is None else 0, first : first + keys].transpose(0, 1)
-    ids = call.page_table[sequence, : -(-(first + keys) // max(cache.shape[1], 1))]
+    ids = call.page_table[sequence].reshape(-1)[: -(-(first + keys) // max(cache.shape[1], 1))]
     by_head = cache.permute(2, 0, 1, 3)
     if all(0 <= page < len(cache) for page in ids.tolist()):
         pages = by_head[:, ids]

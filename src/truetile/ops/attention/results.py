@@ -5,18 +5,17 @@ import triton.language as tl
 
 from truetile.ops.attention import softmax
 from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, revealed, row_pointers
+from truetile.ops.attention.items import Places
 from truetile.ops.attention.softmax import HIDDEN, Row
 from truetile.ops.attention.work import MERGE
 from truetile.runtime.primitives import await_inputs
-
-Rows = tuple[tl.tensor, tl.tensor, tl.tensor]  # each row's token, its head, and whether it exists
 
 
 @triton.jit
 def store_finished(
     total: Row,
     sequence: tl.tensor,
-    rows: Rows,
+    rows: Places,
     columns: tl.tensor,
     results: Results,
     extras: Extras,
@@ -29,15 +28,15 @@ def store_finished(
     token, head, live = rows
     if extras.sinks is not None:  # one more key, whose value is zero
         sink = tl.load(extras.sinks + head, live, 0.0).to(tl.float32)
-        total = softmax.merge(total, (sink, tl.zeros_like(sink) + 1.0, tl.zeros_like(total[2])), scale, ALIGN)
+        total = softmax.merge(total, Row(sink, tl.zeros_like(sink) + 1.0, tl.zeros_like(total.weighted)), scale, ALIGN)
     out, lse = softmax.finish(total, scale, ALIGN)
     if extras.v_scale is not None:
         out *= tl.load(extras.v_scale)
     batch = sequence * 0 if TRAITS.ragged_queries else sequence
-    pointers = ALIGN(row_pointers(results.out, batch, token, head, TRAITS)[:, None], columns)
+    pointers = ALIGN(row_pointers(results, batch, token, head, TRAITS)[:, None], columns)
     tl.store(
-        pointers + columns.to(tl.int64) * results.out.column,
-        ALIGN(out.to(results.out.base.dtype.element_ty), columns),
+        pointers + columns.to(tl.int64) * results.column,
+        ALIGN(out.to(results.base.dtype.element_ty), columns),
         ALIGN(live[:, None], columns) & (columns < TRAITS.value_size),
     )
     if results.lse is not None:
@@ -47,15 +46,21 @@ def store_finished(
 
 @triton.jit
 def store_partial(
-    part: Row, rows: Rows, columns: tl.tensor, results: Results, sizes: Sizes, TRAITS: tl.constexpr, ALIGN: tl.constexpr
+    part: Row,
+    rows: Places,
+    columns: tl.tensor,
+    results: Results,
+    sizes: Sizes,
+    TRAITS: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> None:
     """Here a row's token is its slot."""
     slot, head, live = rows
     row = slot.to(tl.int64) * (sizes.kv_heads * sizes.group) + head
-    tl.store(results.partial_softmax + 2 * row, part[0], live)
-    tl.store(results.partial_softmax + 2 * row + 1, part[1], live)
+    tl.store(results.partial_softmax + 2 * row, part.top, live)
+    tl.store(results.partial_softmax + 2 * row + 1, part.weight, live)
     pointers = results.partial_values + ALIGN(row[:, None], columns) * TRAITS.value_size + columns
-    tl.store(pointers, ALIGN(part[2], columns), ALIGN(live[:, None], columns) & (columns < TRAITS.value_size))
+    tl.store(pointers, ALIGN(part.weighted, columns), ALIGN(live[:, None], columns) & (columns < TRAITS.value_size))
 
 
 @triton.jit
@@ -71,21 +76,22 @@ def merge_segments(
 ) -> None:
     """One program finishes one head of a split query at a time, merging its segments from left to right."""
     await_inputs()
+    WIDTH: tl.constexpr = TRAITS.value_width
     sizes = revealed(disguised)
-    heads, one, columns = sizes.kv_heads * sizes.group, tl.arange(0, 1), tl.arange(0, TRAITS.value_width)[None, :]
+    heads, one, columns = sizes.kv_heads * sizes.group, tl.arange(0, 1), tl.arange(0, WIDTH)[None, :]
     for index in range(tl.program_id(0), tl.load(work + 1) * heads, tl.num_programs(0)):
         head = index % heads + one
         sequence, token, slot, slot_step, segments = [
             tl.load(merges + index // heads * MERGE + field) for field in (0, 1, 2, 3, 4)
         ]
-        total = (
+        total = Row(
             tl.full((1,), HIDDEN, tl.float32),
             tl.zeros((1,), tl.float32),
-            tl.zeros((1, TRAITS.value_width), tl.float32),
+            tl.zeros((1, WIDTH), tl.float32),
         )
         for first in range(0, segments, AT_ONCE):
             # The merges form a chain and the loads do not, so ask for many before the first is needed.
-            parts: tuple[Row, ...] = ()
+            parts: tl.tuple = ()
             for ahead in tl.static_range(AT_ONCE):
                 row = (slot + (first + ahead) * slot_step).to(tl.int64) * heads + index % heads
                 live = first + ahead < segments
@@ -95,6 +101,6 @@ def merge_segments(
                 values = tl.load(pointers, live & (columns < TRAITS.value_size), 0.0)
                 parts = parts + ((tl.broadcast_to(top, (1,)), tl.broadcast_to(weight, (1,)), values),)
             for ahead in tl.static_range(AT_ONCE):
-                total = softmax.merge(total, parts[ahead], scale, softmax.as_is)
-        rows = (token + one, head, one == 0)
+                total = softmax.merge(total, Row(*parts[ahead]), scale, softmax.as_is)
+        rows = Places(token + one, head, one == 0)
         store_finished(total, sequence, rows, columns, results, extras, scale, sizes, TRAITS, softmax.as_is)

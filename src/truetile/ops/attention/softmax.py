@@ -6,6 +6,8 @@ key a score of -inf. Stepping over hidden keys, or merging an empty row, changes
 Gluon's tensors have explicit layouts, so each function takes ALIGN, which brings one tensor to another's layout.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -16,7 +18,13 @@ LANES = tl.constexpr(8)  # a row's sum is kept in this many columns, so that a s
 HIDDEN = tl.constexpr(float("-inf"))
 LN2 = tl.constexpr(0.6931471805599453)
 
-Row = tuple[tl.tensor, tl.tensor, tl.tensor]  # top, sum and values
+
+class Row(NamedTuple):
+    """The state of each row of a tile, after one or more whole segments."""
+
+    top: Any
+    weight: Any
+    weighted: Any  # the values, summed by weight
 
 
 @triton.jit
@@ -56,17 +64,19 @@ def step(
 @triton.jit
 def close(top: tl.tensor, lanes: tl.tensor, values: tl.tensor, ALIGN: tl.constexpr) -> Row:
     """End a segment by adding up its lanes."""
-    return top, ALIGN(tl.sum(halve_to(lanes, 2), 1), top), values
+    return Row(top, ALIGN(tl.sum(halve_to(lanes, 2), 1), top), values)
 
 
 @triton.jit
 def merge(total: Row, part: Row, scale: Scale, ALIGN: tl.constexpr) -> Row:
     """Add the next segment to the total of those before it."""
-    top = tl.maximum(total[0], part[0])
+    top = tl.maximum(total.top, part.top)
     slope, offset = frame(top, scale)
-    keep, take = tl.exp2(total[0] * slope - offset), tl.exp2(part[0] * slope - offset)
-    values = tl.fma(total[2], ALIGN(keep[:, None], part[2]), part[2] * ALIGN(take[:, None], part[2]))
-    return top, tl.fma(total[1], keep, part[1] * take), values
+    keep, take = tl.exp2(total.top * slope - offset), tl.exp2(part.top * slope - offset)
+    values = tl.fma(
+        total.weighted, ALIGN(keep[:, None], part.weighted), part.weighted * ALIGN(take[:, None], part.weighted)
+    )
+    return Row(top, tl.fma(total.weight, keep, part.weight * take), values)
 
 
 @triton.jit

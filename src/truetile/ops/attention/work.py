@@ -64,8 +64,8 @@ def _parts(sequences: Sequences, share: tl.tensor, TRAITS: tl.constexpr, TOKENS:
     A tile is split when it is long beside a compute unit's share of all the work. A sequence of one tile is bound by
     memory and has few partials to write, so it splits sooner. One with many queries for its keys never does.
     """
-    first = segment_of(sequences.begin, TRAITS.numerics)
-    segments = segment_of(sequences.begin + sequences.span - 1, TRAITS.numerics) - first + 1
+    first = segment_of(sequences.begin, TRAITS)
+    segments = segment_of(sequences.begin + sequences.span - 1, TRAITS) - first + 1
     too_long = sequences.span > share * tl.where(sequences.tiles == 1, 0.5, 1.5)
     return tl.where(too_long & (sequences.queries > 0) & (sequences.queries <= sequences.span // 16), segments, 1)
 
@@ -177,9 +177,9 @@ def _write_entries(
         part, token = nth // tl.maximum(own.tiles, 1), nth % tl.maximum(own.tiles, 1) * TOKENS
         queries, position = tl.minimum(own.queries - token, TOKENS), own.position + token
         begin, end = visible_keys(position, queries, own.keys, sizes, TRAITS)
-        segment = segment_of(own.begin, TRAITS.numerics) + part
-        begin = tl.where(parts > 1, tl.maximum(begin, segment_start(segment, TRAITS.numerics)), begin)
-        end = tl.where(parts > 1, tl.maximum(tl.minimum(end, segment_start(segment + 1, TRAITS.numerics)), begin), end)
+        segment = segment_of(own.begin, TRAITS) + part
+        begin = tl.where(parts > 1, tl.maximum(begin, segment_start(segment, TRAITS)), begin)
+        end = tl.where(parts > 1, tl.maximum(tl.minimum(end, segment_start(segment + 1, TRAITS)), begin), end)
         slot = tl.where(parts > 1, first_slot + part * own.queries + token, WHOLE)
         fields = (ids, own.first_query + token, queries, position, own.first_key, begin, end, slot)
         entry = first_entry + backwards

@@ -30,10 +30,10 @@ class Ring(NamedTuple):
 class Channels(NamedTuple):
     items: Ring  # each slot is an item's index
     spoilt: Any  # beside each item, its first key whose value is not finite
-    queries: Any  # one ring for each warpgroup
-    keys: Ring
-    values: Ring
-    values_loaded: Any  # full, but not yet scrubbed
+    q: Any  # one ring for each warpgroup
+    k: Ring
+    v: Ring
+    v_loaded: Any  # full, but not yet scrubbed
     turns: Any
 
 
@@ -64,9 +64,14 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Any:
 
 @gluon.jit
 def _tiles(
-    DTYPE: gl.constexpr, DEPTH: gl.constexpr, BLOCKS: gl.constexpr, SHAPE: gl.constexpr, READERS: gl.constexpr
+    DTYPE: gl.constexpr,
+    DEPTH: gl.constexpr,
+    BLOCKS: gl.constexpr,
+    HEIGHT: gl.constexpr,
+    WIDTH: gl.constexpr,
+    READERS: gl.constexpr,
 ) -> Ring:
-    slots = gl.allocate_shared_memory(DTYPE, [DEPTH * BLOCKS, SHAPE[0], SHAPE[1]], swizzled(2))
+    slots = gl.allocate_shared_memory(DTYPE, [DEPTH * BLOCKS, HEIGHT, WIDTH], swizzled(2))
     return Ring(slots, _barriers(DEPTH, 1), _barriers(DEPTH, READERS))
 
 
@@ -81,23 +86,21 @@ def allocate(DTYPE: gl.constexpr, TRAITS: gl.constexpr, PLAN: gl.constexpr) -> C
     WIDTH: gl.constexpr = head_block(TRAITS)
     BLOCKS: gl.constexpr = TRAITS.copied_head // WIDTH
     GROUPS: gl.constexpr = PLAN.warpgroups
-    queries: Any = ()
-    for _ in gl.static_range(GROUPS):
-        queries = queries + (_tiles(DTYPE, PLAN.query_buffers, BLOCKS, (ROWS, WIDTH), 1),)
-    keys = _tiles(DTYPE, PLAN.stages, BLOCKS, (TILE, WIDTH), GROUPS)
-    values = _tiles(DTYPE, PLAN.stages, 1, (TILE, TRAITS.copied_value), GROUPS)
+    queries = [_tiles(DTYPE, PLAN.query_buffers, BLOCKS, ROWS, WIDTH, 1) for _ in (0, 1, 2)[:GROUPS]]
+    keys = _tiles(DTYPE, PLAN.stages, BLOCKS, TILE, WIDTH, GROUPS)
+    values = _tiles(DTYPE, PLAN.stages, 1, TILE, TRAITS.copied_value, GROUPS)
     items = Ring(_words(), _barriers(_ITEMS_AHEAD, 1), _barriers(_ITEMS_AHEAD, GROUPS + scrubs(TRAITS)))
     loaded = _barriers(PLAN.stages, 1) if scrubs(TRAITS) else values.full
     return Channels(items, _words(), queries, keys, values, loaded, _barriers(GROUPS, 1))
 
 
 @gluon.jit
-def slot_of(barriers: Any, nth: gl.tensor) -> gl.tensor:
+def slot_of(barriers: gl.shared_memory_descriptor, nth: gl.tensor) -> gl.tensor:
     return (nth.to(gl.uint32) % barriers.shape[0]).to(gl.int32)
 
 
 @gluon.jit
-def wait(barriers: Any, nth: gl.tensor, FIRST_PASSES: gl.constexpr = False) -> gl.tensor:
+def wait(barriers: gl.shared_memory_descriptor, nth: gl.tensor, FIRST_PASSES: gl.constexpr = False) -> gl.tensor:
     """Wait for the nth signal, and return its slot. A ring starts out free, so there the first round passes at once."""
     slot, phase = slot_of(barriers, nth), (nth.to(gl.uint32) // barriers.shape[0]).to(gl.int32) & 1
     mbarrier.wait(barriers.index(slot), phase ^ 1 if FIRST_PASSES else phase)
@@ -105,7 +108,7 @@ def wait(barriers: Any, nth: gl.tensor, FIRST_PASSES: gl.constexpr = False) -> g
 
 
 @gluon.jit
-def signal(barriers: Any, nth: gl.tensor) -> None:
+def signal(barriers: gl.shared_memory_descriptor, nth: gl.tensor) -> None:
     barrier()  # one thread arrives for all
     mbarrier.arrive(barriers.index(slot_of(barriers, nth)))
 
@@ -116,12 +119,12 @@ def _one_word(warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def write_word(words: Any, slot: gl.tensor, value: gl.tensor) -> None:
+def write_word(words: gl.shared_memory_descriptor, slot: gl.tensor, value: gl.tensor) -> None:
     words.index(slot).store(gl.full((1,), value, gl.int32, _one_word(gl.num_warps())))
 
 
 @gluon.jit
-def read_word(words: Any, slot: gl.tensor) -> gl.tensor:
+def read_word(words: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.tensor:
     return words.index(slot).load(_one_word(gl.num_warps())).item()
 
 

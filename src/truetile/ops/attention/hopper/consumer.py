@@ -21,7 +21,7 @@ from truetile.ops.attention.hopper.channels import (
     tiles_until,
     wait,
 )
-from truetile.ops.attention.items import WHOLE, Item, hide, locate, rows_of
+from truetile.ops.attention.items import WHOLE, Item, Places, hide, locate, rows_of
 from truetile.ops.attention.results import store_finished, store_partial
 from truetile.ops.attention.segments import next_bound
 from truetile.ops.attention.softmax import HIDDEN, LANES, Row
@@ -32,6 +32,7 @@ _LANE_STEPS = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]]
 _WARP_STEPS = [[16, 0], [32, 0]]
 
 
+@gluon.constexpr_function
 def _column_steps(start: int, stop: int) -> list[list[int]]:
     return [[0, 1 << bit] for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
 
@@ -91,17 +92,17 @@ def consume(
             if scrubs(TRAITS):
                 spoilt = read_word(channels.spoilt, slot_of(channels.items.full, nth_item))
                 sees_it = seen_until(item.position + token, item, sizes, TRAITS) > spoilt
-                total = (total[0], gl.where(sees_it, float("nan"), total[1]), total[2])
+                total = Row(total.top, gl.where(sees_it, float("nan"), total.weight), total.weighted)
             if item.slot == WHOLE:
                 columns = gl.arange(0, WIDTH, gl.SliceLayout(0, _stored(WIDTH)))[None, :]
-                places = (item.first_query + token, head, live)
+                places = Places(item.first_query + token, head, live)
                 store_finished(total, item.sequence, places, columns, results, extras, scale, sizes, TRAITS, _align)
             elif PLAN.split:
                 as_held = gl.arange(0, WIDTH, gl.SliceLayout(0, _accumulator(WIDTH)))[None, :]
-                store_partial(total, (item.slot + token, head, live), as_held, results, sizes, TRAITS, _align)
+                store_partial(total, Places(item.slot + token, head, live), as_held, results, sizes, TRAITS, _align)
         else:
-            wait(channels.queries[GROUP].full, nth_item)
-            signal(channels.queries[GROUP].free, nth_item)
+            wait(channels.q[GROUP].full, nth_item)
+            signal(channels.q[GROUP].free, nth_item)
             _pass_over(channels, nth_tile, nth_tile + tiles, PLAN, GROUP)
         signal(channels.items.free, nth_item)
         nth_item, nth_tile = nth_item + 1, nth_tile + tiles
@@ -113,8 +114,8 @@ def _sweep(
     item: Item,
     rows: gl.tensor,
     channels: Channels,
-    earlier: Any,
-    counts: Any,
+    earlier: gl.shared_memory_descriptor,
+    counts: gl.tuple,
     scale: Scale,
     sizes: Sizes,
     TRAITS: gl.constexpr,
@@ -124,22 +125,23 @@ def _sweep(
     """Run over an item's keys. The values of the segments before the current one wait in `earlier`."""
     TILE: gl.constexpr = TRAITS.numerics.key_tile
     SCORES: gl.constexpr = _accumulator(TILE)
-    VALUES: gl.constexpr = _accumulator(TRAITS.copied_value)
+    WIDTH: gl.constexpr = TRAITS.copied_value
+    VALUES: gl.constexpr = _accumulator(WIDTH)
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, VALUES, 2)
-    DTYPE: gl.constexpr = channels.values.slots.dtype
+    DTYPE: gl.constexpr = channels.v.slots.dtype
     nth_item, first_tile, tiles = counts
     positions = item.position + rows // PLAN.pack
     open_end = seen_until(item.position + GROUP * (ROWS // PLAN.pack), item, sizes, TRAITS)
     top = gl.full((ROWS,), HIDDEN, gl.float32, gl.SliceLayout(1, SCORES))
     lanes = gl.zeros((ROWS, LANES), gl.float32, SCORES)
-    values = gl.zeros((ROWS, TRAITS.copied_value), gl.float32, VALUES)
+    values = gl.zeros((ROWS, WIDTH), gl.float32, VALUES)
 
-    query_slot = wait(channels.queries[GROUP].full, nth_item)
+    query_slot = wait(channels.q[GROUP].full, nth_item)
     scoring = _start_scores(channels, query_slot, first_tile, TRAITS, PLAN, GROUP)
     _end_turn(channels, PLAN, GROUP)
     if TRAITS.segmented:
         earlier.store(values)
-        earlier_top, earlier_weight, bound = top, gl.zeros_like(top), next_bound(item.begin, TRAITS.numerics)
+        earlier_top, earlier_weight, bound = top, gl.zeros_like(top), next_bound(item.begin, TRAITS)
     scores = warpgroup_mma_wait(0, (scoring,))
     _release_operands(channels, nth_item, first_tile, tiles == 1, GROUP)
     scores = _masked(scores, item.begin, open_end, positions, item, sizes, TRAITS)
@@ -160,22 +162,22 @@ def _sweep(
             top, lanes = gl.where(start >= bound, HIDDEN, top), gl.where(start >= bound, 0.0, lanes)
         weights, decay, top, lanes = softmax.step(scores, top, lanes, scale, _align)
         values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
-        signal(channels.values.free, nth - 1)
+        signal(channels.v.free, nth - 1)
         rounded = gl.convert_layout(weights.to(DTYPE), WEIGHTS)
         if TRAITS.segmented:
             if start >= bound:
                 ended = softmax.close(ended_top, ended_lanes, values, _align)
-                merged = softmax.merge((earlier_top, earlier_weight, earlier.load(VALUES)), ended, scale, _align)
-                earlier.store(merged[2])
-                earlier_top, earlier_weight, bound = merged[0], merged[1], next_bound(start, TRAITS.numerics)
+                merged = softmax.merge(Row(earlier_top, earlier_weight, earlier.load(VALUES)), ended, scale, _align)
+                earlier.store(merged.weighted)
+                earlier_top, earlier_weight, bound = merged.top, merged.weight, next_bound(start, TRAITS)
         values *= _align(decay, values)
 
     weighing = _start_values(channels, rounded, values, first_tile + tiles - 1)
     values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
-    signal(channels.values.free, first_tile + tiles - 1)
+    signal(channels.v.free, first_tile + tiles - 1)
     total = softmax.close(top, lanes, values, _align)
     if TRAITS.segmented:
-        total = softmax.merge((earlier_top, earlier_weight, earlier.load(VALUES)), total, scale, _align)
+        total = softmax.merge(Row(earlier_top, earlier_weight, earlier.load(VALUES)), total, scale, _align)
     return total
 
 
@@ -188,11 +190,12 @@ def _start_scores(
     PLAN: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> Any:
-    queries, keys = channels.queries[GROUP].slots, channels.keys.slots
+    queries, keys = channels.q[GROUP].slots, channels.k.slots
     BLOCKS: gl.constexpr = TRAITS.copied_head // keys.shape[2]
-    slot = wait(channels.keys.full, nth)
+    slot = wait(channels.k.full, nth)
     _await_turn(channels, nth, PLAN, GROUP)
-    scores = gl.zeros((ROWS, keys.shape[1]), gl.float32, _accumulator(keys.shape[1]))
+    TILE: gl.constexpr = TRAITS.numerics.key_tile
+    scores = gl.zeros((ROWS, TILE), gl.float32, _accumulator(TILE))
     for block in gl.static_range(BLOCKS):
         q, k = queries.index(query_slot * BLOCKS + block), keys.index(slot * BLOCKS + block)
         scores = warpgroup_mma(q, k.permute((1, 0)), scores, use_acc=block > 0, is_async=True)
@@ -201,16 +204,16 @@ def _start_scores(
 
 @gluon.jit
 def _start_values(channels: Channels, weights: gl.tensor, values: gl.tensor, nth: gl.tensor) -> Any:
-    slot = wait(channels.values.full, nth)
-    return warpgroup_mma(weights, channels.values.slots.index(slot), values, is_async=True)
+    slot = wait(channels.v.full, nth)
+    return warpgroup_mma(weights, channels.v.slots.index(slot), values, is_async=True)
 
 
 @gluon.jit
 def _release_operands(
     channels: Channels, nth_item: gl.tensor, nth: gl.tensor, last: gl.tensor, GROUP: gl.constexpr
 ) -> None:
-    signal(channels.keys.free, nth)
-    free = channels.queries[GROUP].free
+    signal(channels.k.free, nth)
+    free = channels.q[GROUP].free
     mbarrier.arrive(free.index(slot_of(free, nth_item)), pred=last)
 
 
@@ -235,12 +238,12 @@ def _masked(
 def _pass_over(channels: Channels, first: gl.tensor, stop: gl.tensor, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
     """Let go of the tiles that only other warpgroups need."""
     for nth in range(first, stop):
-        wait(channels.keys.full, nth)
+        wait(channels.k.full, nth)
         _await_turn(channels, nth, PLAN, GROUP)
         _end_turn(channels, PLAN, GROUP)
-        signal(channels.keys.free, nth)
-        wait(channels.values.full, nth)
-        signal(channels.values.free, nth)
+        signal(channels.k.free, nth)
+        wait(channels.v.full, nth)
+        signal(channels.v.free, nth)
 
 
 @gluon.jit

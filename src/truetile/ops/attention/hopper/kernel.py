@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from truetile.arch import Arch
@@ -47,9 +47,9 @@ def run(
 
 @gluon.jit(do_not_specialize_on_alignment=["page_table"])
 def attend_scheduled(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
     page_table: gl.tensor,
     work: gl.tensor,
     counter: gl.tensor,
@@ -68,16 +68,15 @@ def attend_scheduled(
     await_inputs()
     GROUPS: gl.constexpr = PLAN.warpgroups
     SCRUBS: gl.constexpr = scrubs(TRAITS)
+    # Triton cannot join tuples that hold constants, so the partitions that are not wanted are sliced off either end.
     gl.warp_specialize(
         (
-            (consume, (work, channels, results, extras, scale, sizes, TRAITS, PLAN, 0)),
-            (consume, (work, channels, results, extras, scale, sizes, TRAITS, PLAN, 1)),
-            (consume, (work, channels, results, extras, scale, sizes, TRAITS, PLAN, 2)),
-        )[:GROUPS]
-        + (
+            (consume, (work, channels, results, extras, scale, sizes, TRAITS, PLAN, GROUPS - 3)),
+            (consume, (work, channels, results, extras, scale, sizes, TRAITS, PLAN, GROUPS - 2)),
+            (consume, (work, channels, results, extras, scale, sizes, TRAITS, PLAN, GROUPS - 1)),
             (load, ((q, k, v), page_table, work, counter, channels, sizes, TRAITS, PLAN)),
             (scrubber.scrub, (work, channels, sizes, TRAITS, PLAN)),
-        )[: 1 + SCRUBS],
+        )[3 - GROUPS : 4 + SCRUBS],
         (4, 4, 1, scrubber.WARPS)[3 - GROUPS : 3 + SCRUBS],
         (COMPUTING, COMPUTING, OTHERS, OTHERS)[3 - GROUPS : 3 + SCRUBS],
     )

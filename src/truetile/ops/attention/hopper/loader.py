@@ -4,7 +4,7 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from truetile.ops.attention.arguments import Sizes, revealed
 from truetile.ops.attention.hopper.channels import (
@@ -27,7 +27,7 @@ _NOWHERE = gl.constexpr(-1)  # a copy from outside a tensor reads no memory and 
 
 @gluon.jit
 def load(
-    descriptors: Any,
+    descriptors: gl.tuple,
     page_table: gl.tensor,
     work: gl.tensor,
     counter: gl.tensor,
@@ -48,12 +48,10 @@ def load(
         for tile in range(tiles_until(item, item.end, TRAITS)):
             start = item.begin + tile * TILE
             next_pages = _pages(page_table, item, start + TILE, sizes, TRAITS)
-            _fetch_tile(k, channels.keys, channels.keys.full, nth_tile, pages, item, start, TRAITS.copied_head, TRAITS)
+            _fetch_tile(k, channels.k, channels.k.full, nth_tile, pages, item, start, TRAITS.copied_head, TRAITS)
             if tile == 0:
-                _fetch_queries(q, channels.queries, nth_item, item, sizes, TRAITS, PLAN)
-            _fetch_tile(
-                v, channels.values, channels.values_loaded, nth_tile, pages, item, start, TRAITS.copied_value, TRAITS
-            )
+                _fetch_queries(q, channels.q, nth_item, item, sizes, TRAITS, PLAN)
+            _fetch_tile(v, channels.v, channels.v_loaded, nth_tile, pages, item, start, TRAITS.copied_value, TRAITS)
             pages, nth_tile = next_pages, nth_tile + 1
         index, nth_item = _draw(counter, items), nth_item + 1
     _announce(channels.items, nth_item, NO_MORE)
@@ -94,7 +92,7 @@ def _pages(page_table: gl.tensor, item: Item, start: gl.tensor, sizes: Sizes, TR
 
 
 @gluon.jit
-def _boxes(ring: Ring, descriptor: Any) -> Any:
+def _boxes(ring: Ring, descriptor: tma.tensor_descriptor) -> Any:
     """A ring's slots as the copy engine's boxes. A swizzled tile is stored as one whole block of COLUMNS after another."""
     BOX: gl.constexpr = descriptor.block_shape
     COUNT: gl.constexpr = ring.slots.numel // descriptor.block_type.numel
@@ -103,9 +101,9 @@ def _boxes(ring: Ring, descriptor: Any) -> Any:
 
 @gluon.jit
 def _fetch_tile(
-    descriptor: Any,
+    descriptor: tma.tensor_descriptor,
     ring: Ring,
-    arrival: Any,
+    arrival: gl.shared_memory_descriptor,
     nth: gl.tensor,
     pages: gl.tensor,
     item: Item,
@@ -130,11 +128,17 @@ def _fetch_tile(
 
 @gluon.jit
 def _fetch_queries(
-    descriptor: Any, rings: Any, nth: gl.tensor, item: Item, sizes: Sizes, TRAITS: gl.constexpr, PLAN: gl.constexpr
+    descriptor: tma.tensor_descriptor,
+    rings: gl.tuple,
+    nth: gl.tensor,
+    item: Item,
+    sizes: Sizes,
+    TRAITS: gl.constexpr,
+    PLAN: gl.constexpr,
 ) -> None:
     BLOCKS: gl.constexpr = TRAITS.copied_head // COLUMNS
     head = item.kv_head * sizes.group + item.first_member
-    for group in gl.static_range(PLAN.warpgroups):
+    for group in gl.static_range(len(rings)):
         ring, first = rings[group], group * (ROWS // PLAN.pack)
         batch = gl.where(first < item.queries, item.sequence * 0 if TRAITS.ragged_queries else item.sequence, _NOWHERE)
         boxes, slot = _boxes(ring, descriptor), wait(ring.free, nth, True)

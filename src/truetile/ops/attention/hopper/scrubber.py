@@ -44,13 +44,13 @@ def scrub(work: gl.tensor, channels: Channels, disguised: Sizes, TRAITS: gl.cons
         tiles, open_end = tiles_until(item, item.end, TRAITS), seen_until(item.position, item, sizes, TRAITS)
         spoilt = gl.to_tensor(NO_KEY)
         for tile in range(tiles):
-            start, slot = item.begin + tile * TILE, wait(channels.values_loaded, nth_tile)
+            start, slot = item.begin + tile * TILE, wait(channels.v_loaded, nth_tile)
             if start + TILE > open_end:
-                if _any_not_finite(channels.values.slots, slot, TRAITS):
-                    spoilt = gl.minimum(spoilt, start + _clear(channels.values.slots, slot, TRAITS))
+                if _any_not_finite(channels.v.slots, slot, TRAITS):
+                    spoilt = gl.minimum(spoilt, start + _clear(channels.v.slots, slot, TRAITS))
             if tile == tiles - 1:
                 write_word(channels.spoilt, slot_of(channels.items.full, nth_item), spoilt)
-            signal(channels.values.full, nth_tile)
+            signal(channels.v.full, nth_tile)
             nth_tile += 1
         signal(channels.items.free, nth_item)
         nth_item += 1
@@ -58,7 +58,7 @@ def scrub(work: gl.tensor, channels: Channels, disguised: Sizes, TRAITS: gl.cons
 
 
 @gluon.jit
-def _as_words(slots: Any, KEYS: gl.constexpr) -> Any:
+def _as_words(slots: gl.shared_memory_descriptor, KEYS: gl.constexpr) -> Any:
     """Chunks of KEYS rows of one block. The swizzle only moves values within a row, so a row is still one key."""
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
     return reinterpret(slots, gl.int32, [slots.numel // (KEYS * COLUMNS), KEYS, _WORDS], LAYOUT)
@@ -70,7 +70,7 @@ def _times_zero(dtype: Any) -> str:
 
 
 @gluon.jit
-def _any_not_finite(slots: Any, slot: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
+def _any_not_finite(slots: gl.shared_memory_descriptor, slot: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
     """Sums value x 0, which is 0 unless a value is infinite or NaN."""
     CHUNKS: gl.constexpr = TRAITS.numerics.key_tile // 16 * (TRAITS.copied_value // COLUMNS)
     chunks, total = _as_words(slots, 16), gl.zeros((16, _WORDS), gl.int32, _LAYOUT)
@@ -81,7 +81,7 @@ def _any_not_finite(slots: Any, slot: gl.tensor, TRAITS: gl.constexpr) -> gl.ten
 
 
 @gluon.jit
-def _clear(slots: Any, slot: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
+def _clear(slots: gl.shared_memory_descriptor, slot: gl.tensor, TRAITS: gl.constexpr) -> gl.tensor:
     """Zero each key's block of values if one of them is not finite, and return the first such key of the tile."""
     TILE: gl.constexpr = TRAITS.numerics.key_tile
     CHUNKS: gl.constexpr = TILE // 8 * (TRAITS.copied_value // COLUMNS)
