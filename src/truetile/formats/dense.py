@@ -17,7 +17,7 @@ from truetile.runtime.checks import FLOATS, dtype_name, expect
 class Strided(NamedTuple):
     """A matrix as a kernel sees it."""
 
-    base: torch.Tensor
+    base: tl.tensor  # a torch tensor on the host
     row_stride: int
     column_stride: int
 
@@ -95,5 +95,6 @@ def _prefetch(
     # A lane for each thread of the largest program: a shorter range would repeat across threads, with its requests.
     lanes = tl.arange(0, 256)
     wanted = (lanes < COLUMNS) & (first + lanes < columns)
-    size = depth * (stored.base.dtype.element_ty.primitive_bitwidth // 8)
-    prefetch_bytes(stored.base + (first + lanes) * stored.row_stride, tl.where(wanted, size, 0))
+    pointers = stored.base + (first + lanes) * stored.row_stride
+    size = depth * (pointers.dtype.element_ty.primitive_bitwidth // 8)
+    prefetch_bytes(pointers, tl.where(wanted, size, 0))

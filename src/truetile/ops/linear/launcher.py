@@ -74,7 +74,7 @@ def multiply(
         _strided(out),
         _tiles(plan.copy_engine, x, plan.row_tile, plan.depth_tile),
         _tiles(plan.copy_engine, weight.plain, plan.column_tile, plan.depth_tile),
-        _tiles(plan.copy_engine, up and up.plain, plan.column_tile, plan.depth_tile),
+        _tiles(plan.copy_engine, None if up is None else up.plain, plan.column_tile, plan.depth_tile),
         _tiles(plan.copy_out, out, plan.row_tile // plan.store_parts, plan.column_tile),
         rows,
         x.shape[0],
