@@ -59,6 +59,7 @@ def test_a_truncating_multiply_is_a_fault():
         ("bra.uni $B;|$A:|st.global.b32 [a], b;|ret;|$B:|griddepcontrol.wait;|bra.uni $A;", True),
         ("@p bra $A;|griddepcontrol.wait;|ret;|$A:|barrier.sync 1;|ld.global.b32 a, [b];|ret;", True),
         ("@p ret;|cp.async.cg.shared.global [a], [b], 16;|griddepcontrol.wait;", False),
+        ("cp.async.bulk.prefetch.L2.global [a], 64;|griddepcontrol.wait;", True),
         ("// griddepcontrol.wait;|ret;", False),
     ],
 )

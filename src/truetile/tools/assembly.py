@@ -10,7 +10,8 @@ import triton
 from truetile.arch import Arch
 from truetile.runtime.compiling import Binary
 
-_GLOBAL_ACCESS = re.compile(r"\b(?:ld|ldu|st|atom|red|cp|tensormap)\.\S*global\b")
+# A prefetch into L2 is no access: it returns nothing, and L2 sees every later write.
+_GLOBAL_ACCESS = re.compile(r"\b(?:ld|ldu|st|atom|red|cp|tensormap)\.(?!async\.bulk\.prefetch)\S*global\b")
 _BRANCH = re.compile(r"\bbra(?:\.uni)?\s+([\w$]+)")
 _LEAVES = re.compile(r"(?:bra|ret|exit)\b")  # with no predicate in front, the next line is not reached
 # Specialised warps sleep on this barrier until the main ones hand them work, so they inherit the main ones' wait.
