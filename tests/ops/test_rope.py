@@ -6,7 +6,6 @@ import torch
 from truetile import Rope, rope
 from truetile.errors import InputError, UnsupportedError
 from truetile.ops.case import TOLERANCE, Draw, relative_error, same_bits
-from truetile.runtime.device import arch_of
 
 
 def exact(x, positions, spec):
@@ -101,13 +100,6 @@ def test_empty_inputs(tokens, q_heads, kv_heads, anywhere, poisoned):
     new_q, new_k = rope(q, k, torch.zeros(tokens, dtype=torch.int32, device=anywhere), Rope(8))
     assert torch.equal(new_q, q)
     assert torch.equal(new_k, k)
-
-
-def test_frequencies_written_within_a_capture_equal_the_copied_ones(device):
-    from truetile.ops.rope import angles
-
-    arguments = device, arch_of(device), Rope(16, 321.0)
-    assert torch.equal(angles._written_by_kernel(*arguments), angles.frequencies_on(*arguments))
 
 
 @pytest.mark.gpu

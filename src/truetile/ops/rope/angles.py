@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from truetile.arch import Arch
-from truetile.ops.rope.spec import Rope
+from truetile.ops.rope.spec import Rope, frequency_words
 from truetile.planning import Plan
 from truetile.runtime.launch import launch
 from truetile.runtime.primitives import await_inputs
@@ -89,14 +89,16 @@ _frequencies: dict[tuple[Rope, torch.device], torch.Tensor] = {}
 
 
 def frequencies_on(device: torch.device, arch: Arch, spec: Rope) -> torch.Tensor:
-    """Each pair's turns a position in 64-bit fixed point, as int32: all the high words, then all the low ones."""
+    """`frequency_words(spec)` on the device, safe to read on the current stream."""
     if (known := _frequencies.get((spec, device))) is not None:
         return known
     if device.type == "cuda" and _is_capturing(device):
         # A capture allows no copy from the host, and what it writes exists only once it is replayed: keep nothing.
-        return _written_by_kernel(device, arch, spec)
+        return written_by_kernel(device, arch, spec)
     # This copy blocks, so every stream sees its result.
-    return _frequencies.setdefault((spec, device), torch.tensor(_words(spec), dtype=torch.int32, device=device))
+    return _frequencies.setdefault(
+        (spec, device), torch.tensor(frequency_words(spec), dtype=torch.int32, device=device)
+    )
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -104,12 +106,7 @@ def _is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _written_by_kernel(device: torch.device, arch: Arch, spec: Rope) -> torch.Tensor:
+def written_by_kernel(device: torch.device, arch: Arch, spec: Rope) -> torch.Tensor:
     words = torch.empty(spec.rotary_size, dtype=torch.int32, device=device)
-    launch(write_words_kernel, 1, device, arch, Plan(warps=1), words, _Words(_words(spec)))
+    launch(write_words_kernel, 1, device, arch, Plan(warps=1), words, _Words(frequency_words(spec)))
     return words
-
-
-def _words(spec: Rope) -> tuple[int, ...]:
-    fractions = [round(frequency / math.tau % 1 * 2**64) for frequency in spec.frequencies]
-    return tuple(((fraction >> shift) + 2**31) % 2**32 - 2**31 for shift in (32, 0) for fraction in fractions)

@@ -1,5 +1,6 @@
 """RoPE's cases."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,6 +9,8 @@ import torch
 from truetile.ops.case import TOLERANCE, Case, Draw, Trial
 from truetile.ops.rope import reference
 from truetile.ops.rope.api import Rope, rope, rope_and_cache
+from truetile.ops.rope.spec import frequency_words
+from truetile.runtime.device import arch_of
 
 _TOKENS = 11
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
@@ -54,6 +57,22 @@ def _cache_write(
     return Trial(run, partial(run, exactly=True), TOLERANCE[dtype])
 
 
+def _frequencies_within_a_capture(device: torch.device) -> Trial:
+    spec = Rope(16)
+
+    def run() -> Sequence[torch.Tensor]:
+        if (arch := arch_of(device)) is None:
+            words = torch.tensor(frequency_words(spec))
+        else:
+            from truetile.ops.rope.angles import written_by_kernel
+
+            words = written_by_kernel(device, arch, spec)
+        high, low = (words.double() % 2**32).chunk(2)
+        return [(high / 2**32 + low / 2**64) * math.tau]
+
+    return Trial(run, lambda: [torch.tensor(spec.frequencies, dtype=torch.float64)], 1e-15)
+
+
 CASES = [
     Case("inplace-bf16", partial(_rotation, Rope(128), 128, torch.bfloat16, from_table=False, inplace=True)),
     Case("table-head-96-fp16", partial(_rotation, Rope(96), 96, torch.float16, from_table=True, inplace=False)),
@@ -64,5 +83,6 @@ CASES = [
         ),
     ),
     Case("cache-qk-norm-bf16", partial(_cache_write, Rope(128, 1e6), 128, torch.bfloat16, normed=True, fp8=False)),
-    Case("cache-fp8-fp32", partial(_cache_write, Rope(32), 64, torch.float32, normed=False, fp8=True)),
+    Case("cache-fp8-qk-norm-fp32", partial(_cache_write, Rope(32), 64, torch.float32, normed=True, fp8=True)),
+    Case("frequencies-within-a-capture", _frequencies_within_a_capture),
 ]

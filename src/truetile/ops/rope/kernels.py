@@ -72,7 +72,7 @@ def _load_parts(
     starts: tl.tensor, step: tl.tensor, live: tl.tensor, PARTS: tl.constexpr, HINT: tl.constexpr
 ) -> tl.tuple:
     """One tile for each (first element, count, tile width) in PARTS."""
-    tiles = ()
+    tiles: tl.tuple = ()
     for part in tl.static_range(len(PARTS)):
         addresses, inside = _span(starts, step, live, PARTS[part][0], PARTS[part][1], PARTS[part][2])
         tiles = tiles + (tl.load(addresses, inside, 0.0, eviction_policy=HINT),)
@@ -119,7 +119,7 @@ def _rotated(tiles: tl.tuple, cos: tl.tensor, sin: tl.tensor, INTERLEAVED: tl.co
 def _normed(tiles: tl.tuple, halves: tl.tuple, weights: tl.tuple, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
     # Adding the halves is the last step of `sum_squares` on a whole head, so these are the bits of `rms_norm`.
     inverse = inverse_rms(sum_squares(halves[0]) + sum_squares(halves[1]), eps, SIZE)
-    result = ()
+    result: tl.tuple = ()
     for part in tl.static_range(len(tiles)):
         result = result + (normalised(tiles[part], inverse, weights[part]),)
     return result
@@ -147,8 +147,8 @@ def _step(
     COUNT: tl.constexpr = min(PLAN.heads, HEADS)
     source, target = job.source, job.target
     source_starts, readable = _row_starts(source, block, SHAPE)
-    loaded = ()
-    halves = ()
+    loaded: tl.tuple = ()
+    halves: tl.tuple = ()
     for i in tl.static_range(COUNT):
         head = tl.cast(index * COUNT + i, tl.int64)
         starts = source_starts + head * source.head_stride
@@ -169,7 +169,7 @@ def _step(
         tiles = loaded[i]
         if job.norm is not None:
             tiles = _normed(tiles, halves[i], weights, job.norm.eps, SHAPE.head_size)
-        if ROLE != "v":
+        if ROLE != "v" and turn is not None:
             tiles = _rotated(tiles, turn[0], turn[1], SHAPE.interleaved)
         live = writable if HEADS % COUNT == 0 else writable & (head < HEADS)
         _store_parts(target_starts + head * target.head_stride, target.step, live, tiles, job.scale, PARTS)
@@ -181,9 +181,16 @@ def _step(
     ]
 )  # fmt: skip
 def rope_kernel(
-    q: Job,
-    k: Job | None,
-    v: Job | None,
+    q_source: Heads,
+    q_target: Heads,
+    q_norm: Norm | None,
+    k_source: Heads | None,
+    k_target: Heads | None,
+    k_norm: Norm | None,
+    k_scale: tl.tensor | None,
+    v_source: Heads | None,
+    v_target: Heads | None,
+    v_scale: tl.tensor | None,
     positions: tl.tensor,
     position_stride: tl.tensor,
     slots: tl.tensor | None,
@@ -207,6 +214,10 @@ def rope_kernel(
     tokens = (tl.program_id(0) // STEPS).to(tl.int64) * PLAN.tokens + tl.arange(0, PLAN.tokens)[:, None]
     live = tokens < token_count
     await_inputs()
+    # Grouped only here, because Triton 3.6 can lose a stride of 1 within a kernel argument of nested tuples.
+    q = Job(q_source, q_target, q_norm, None)
+    k = Job(k_source, k_target, k_norm, k_scale)
+    v = Job(v_source, v_target, None, v_scale)
     block = Block(tokens, live, slots, slot_stride, slot_count)
     angles = Angles(positions + tokens * position_stride, live, table, table_length, frequencies, attention_factor)
     if PLAN.grid == "tokens":

@@ -1,12 +1,13 @@
 """Turns checked tensors into one launch of the RoPE kernel."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from truetile.arch import Arch
 from truetile.ops.rope.angles import Table, frequencies_on
-from truetile.ops.rope.kernels import Heads, Job, Norm, rope_kernel
+from truetile.ops.rope.kernels import Heads, Norm, rope_kernel
 from truetile.ops.rope.plan import Grid, Problem, planner
 from truetile.ops.rope.spec import Rope
 from truetile.planning import ceil_div, ceil_power_of_two
@@ -57,10 +58,10 @@ def rope(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     new_q = q if inplace else q.new_empty(q.shape)
     new_k = k if inplace or k is None else k.new_empty(k.shape)
-    k_job = None if k is None or new_k is None else _job(k, new_k)
+    jobs = _heads(q), _heads(new_q), None, _heads(k), _heads(new_k), None, None, None, None, None
     kv_heads = 0 if k is None else k.shape[1]
     shape = Shape(q.shape[1], kv_heads, q.shape[2], spec.rotary_size // 2, spec.interleaved, bool(inplace), None)
-    _launch(arch, (_job(q, new_q), k_job, None), positions, spec, table, None, 0, shape, q.element_size())
+    _launch(arch, jobs, positions, spec, table, None, 0, shape, q.element_size())
     return new_q, new_k
 
 
@@ -82,7 +83,13 @@ def rope_and_cache(
     v_scale: float | None,
 ) -> torch.Tensor:
     new_q = q.new_empty(q.shape)
-    jobs = _job(q, new_q, q_norm, eps), _job(k, k_cache, k_norm, eps, k_scale), _job(v, v_cache, scale=v_scale)
+    if k_cache.dtype != q.dtype:
+        k_scale, v_scale = float(k_scale or 1), float(v_scale or 1)
+    jobs = (
+        *(_heads(q), _heads(new_q), _norm(q_norm, eps)),
+        *(_heads(k), _heads(k_cache), _norm(k_norm, eps), k_scale),
+        *(_heads(v), _heads(v_cache), v_scale),
+    )
     pages, page_size = k_cache.shape[:2]
     kv_heads = k.shape[1] if k_cache.numel() else 0
     shape = Shape(q.shape[1], kv_heads, q.shape[2], spec.rotary_size // 2, spec.interleaved, False, page_size)
@@ -90,25 +97,20 @@ def rope_and_cache(
     return new_q
 
 
-def _heads(tensor: torch.Tensor) -> Heads:
+def _heads(tensor: torch.Tensor | None) -> Heads | None:
+    if tensor is None:
+        return None
     *page_stride, token_stride, head_stride, step = tensor.stride()
     return Heads(tensor, token_stride, head_stride, step, page_stride[0] if page_stride else None)
 
 
-def _job(
-    source: torch.Tensor,
-    target: torch.Tensor,
-    weight: torch.Tensor | None = None,
-    eps: float = 0.0,
-    scale: float | None = None,
-) -> Job:
-    norm = None if weight is None else Norm(weight, weight.stride(0), float(eps))
-    return Job(_heads(source), _heads(target), norm, None if target.dtype == source.dtype else float(scale or 1.0))
+def _norm(weight: torch.Tensor | None, eps: float) -> Norm | None:
+    return None if weight is None else Norm(weight, weight.stride(0), float(eps))
 
 
 def _launch(
     arch: Arch,
-    jobs: tuple[Job, Job | None, Job | None],
+    jobs: tuple[Any, ...],
     positions: torch.Tensor,
     spec: Rope,
     table: torch.Tensor | None,

@@ -73,6 +73,12 @@ class Rope:
         return torch.cat([wave(angles).mul_(self.attention_factor).float() for wave in (torch.cos, torch.sin)], 1)
 
 
+def frequency_words(spec: Rope) -> tuple[int, ...]:
+    """Each pair's turns a position in 64-bit fixed point, as int32: all the high words, then all the low ones."""
+    fractions = [round(frequency / math.tau % 1 * 2**64) for frequency in spec.frequencies]
+    return tuple(((fraction >> shift) + 2**31) % 2**32 - 2**31 for shift in (32, 0) for fraction in fractions)
+
+
 def _expect_above(name: str, value: Any, bound: float) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not bound < value < math.inf:
         raise InputError(f"{name} must be a finite number above {bound}, and is {value!r}")
