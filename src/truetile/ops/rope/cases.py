@@ -68,7 +68,7 @@ def _frequencies_within_a_capture(device: torch.device) -> Trial:
 
             words = written_by_kernel(device, arch, spec)
         high, low = (words.double() % 2**32).chunk(2)
-        return [(high / 2**32 + low / 2**64) * math.tau]
+        return [(high / 2**32 + low / 2.0**64) * math.tau]
 
     return Trial(run, lambda: [torch.tensor(spec.frequencies, dtype=torch.float64)], 1e-15)
 

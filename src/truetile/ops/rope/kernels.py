@@ -184,12 +184,12 @@ def rope_kernel(
     q_source: Heads,
     q_target: Heads,
     q_norm: Norm | None,
-    k_source: Heads | None,
-    k_target: Heads | None,
+    k_source: Heads,
+    k_target: Heads,
     k_norm: Norm | None,
     k_scale: tl.tensor | None,
-    v_source: Heads | None,
-    v_target: Heads | None,
+    v_source: Heads,
+    v_target: Heads,
     v_scale: tl.tensor | None,
     positions: tl.tensor,
     position_stride: tl.tensor,
@@ -206,7 +206,8 @@ def rope_kernel(
 ) -> None:
     """One program owns `PLAN.tokens` adjacent tokens: all their heads, or one step of the heads of Q, K or V.
 
-    Programs that share tokens are adjacent, so the grid as a whole walks memory in order.
+    Programs that share tokens are adjacent, so the grid as a whole walks memory in order. The arguments of an absent K
+    or V are None.
     """
     Q_STEPS: tl.constexpr = triton.cdiv(SHAPE.q_heads, PLAN.heads)
     K_STEPS: tl.constexpr = triton.cdiv(SHAPE.kv_heads, PLAN.heads)
