@@ -127,7 +127,6 @@ def _sweep(
     SCORES: gl.constexpr = _accumulator(TILE)
     WIDTH: gl.constexpr = TRAITS.copied_value
     VALUES: gl.constexpr = _accumulator(WIDTH)
-    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, VALUES, 2)
     DTYPE: gl.constexpr = channels.v.slots.dtype
     nth_item, first_tile, tiles = counts
     positions = item.position + rows // PLAN.pack
@@ -146,7 +145,7 @@ def _sweep(
     _release_operands(channels, nth_item, first_tile, tiles == 1, GROUP)
     scores = _masked(scores, item.begin, open_end, positions, item, sizes, TRAITS)
     weights, _, top, lanes = softmax.step(scores, top, lanes, scale, _align)
-    rounded = gl.convert_layout(weights.to(DTYPE), WEIGHTS)
+    rounded = _round_in_pairs(weights, DTYPE)
 
     for tile in range(1, tiles):
         # The matrix unit scores this tile and then weighs the last one's values, while these warps exponentiate.
@@ -161,9 +160,11 @@ def _sweep(
             ended_top, ended_lanes = top, lanes
             top, lanes = gl.where(start >= bound, HIDDEN, top), gl.where(start >= bound, 0.0, lanes)
         weights, decay, top, lanes = softmax.step(scores, top, lanes, scale, _align)
+        # This wait passes at once. Its branch keeps the assembler from hoisting the next one above the exponentials.
+        wait(channels.v.full, nth - 1)
         values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
         signal(channels.v.free, nth - 1)
-        rounded = gl.convert_layout(weights.to(DTYPE), WEIGHTS)
+        rounded = _round_in_pairs(weights, DTYPE)
         if TRAITS.segmented:
             if start >= bound:
                 ended = softmax.close(ended_top, ended_lanes, values, _align)
@@ -203,7 +204,19 @@ def _start_scores(
 
 
 @gluon.jit
-def _start_values(channels: Channels, weights: gl.tensor, values: gl.tensor, nth: gl.tensor) -> Any:
+def _round_in_pairs(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Two weights to a word. Carried around the loop as 16-bit values, they would be unpacked and packed again."""
+    low, high = gl.split(gl.reshape(weights, (ROWS, weights.shape[1] // 2, 2)))
+    ROUND: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $2;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $1, $2;"
+    return gl.inline_asm_elementwise(ROUND, "=r,r,r", [high, low], gl.uint32, True, 1)
+
+
+@gluon.jit
+def _start_values(channels: Channels, pairs: gl.tensor, values: gl.tensor, nth: gl.tensor) -> Any:
+    DTYPE: gl.constexpr = channels.v.slots.dtype
+    halves = gl.join(pairs.to(gl.uint16).to(DTYPE, bitcast=True), (pairs >> 16).to(gl.uint16).to(DTYPE, bitcast=True))
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, values.type.layout, 2)
+    weights = gl.convert_layout(gl.reshape(halves, (ROWS, 2 * pairs.shape[1])), OPERAND, assert_trivial=True)
     slot = wait(channels.v.full, nth)
     return warpgroup_mma(weights, channels.v.slots.index(slot), values, is_async=True)
 
@@ -213,8 +226,8 @@ def _release_operands(
     channels: Channels, nth_item: gl.tensor, nth: gl.tensor, last: gl.tensor, GROUP: gl.constexpr
 ) -> None:
     signal(channels.k.free, nth)
-    free = channels.q[GROUP].free
-    mbarrier.arrive(free.index(slot_of(free, nth_item)), pred=last)
+    if last:
+        signal(channels.q[GROUP].free, nth_item)
 
 
 @gluon.jit
