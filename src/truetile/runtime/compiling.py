@@ -21,10 +21,20 @@ from truetile.runtime.launch import diverted
 class Binary:
     """A compiled kernel."""
 
-    name: str
-    shared_bytes: int
-    assembly: str  # PTX or AMDGCN
     compiled: Any  # Triton's own record
+
+    @property
+    def name(self) -> str:
+        return self.compiled.name
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.compiled.metadata.shared
+
+    @property
+    def assembly(self) -> str:
+        """PTX or AMDGCN."""
+        return self.compiled.asm["amdgcn" if "amdgcn" in self.compiled.asm else "ptx"]
 
 
 @contextmanager
@@ -51,10 +61,7 @@ def compiling_ahead(progress: Callable[[int, int], None] | None = None) -> Itera
         for done, _ in enumerate(as_completed(mode.raw_futures), 1):
             if progress is not None:
                 progress(done, len(mode.raw_futures))
-    for result in pending.values():
-        compiled = result.result() if hasattr(result, "result") else result
-        assembly = compiled.asm["amdgcn" if "amdgcn" in compiled.asm else "ptx"]
-        binaries.append(Binary(compiled.name, compiled.metadata.shared, assembly, compiled))
+    binaries += (Binary(result.result() if hasattr(result, "result") else result) for result in pending.values())
 
 
 @contextmanager
