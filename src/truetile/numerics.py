@@ -30,6 +30,7 @@ class AttentionNumerics:
 
     key_tile: int
     zones: tuple[tuple[int, int], ...] = ()
+    lanes: int = 8  # the columns that a row's sum is kept in, so that a step needs no exchange between threads
 
     def segments(self, keys: int) -> int:
         """How many segments hold the first `keys` positions."""
@@ -66,4 +67,5 @@ def attention_numerics(
     if arch.family is Family.HOPPER and not cached and (head_size, value_size) == (192, 128):
         widest = value_size  # without a running total, shared memory has room for the wider keys
     tile = min(most_keys, most_bytes // (ceil_power_of_two(widest) * element_bytes))
-    return AttentionNumerics(max(tile, 16), CACHE_ZONES if cached else ())
+    lanes = 16 if arch.family in (Family.RDNA, Family.GFX125) else 8  # a WMMA layout is never narrower
+    return AttentionNumerics(max(tile, 16), CACHE_ZONES if cached else (), lanes)

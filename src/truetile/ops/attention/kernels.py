@@ -10,7 +10,7 @@ from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, View
 from truetile.ops.attention.items import WHOLE, Item, Places, hide, item_count, locate, rows_of
 from truetile.ops.attention.results import store_finished, store_partial
 from truetile.ops.attention.segments import next_bound
-from truetile.ops.attention.softmax import HIDDEN, LANES, Row, as_is
+from truetile.ops.attention.softmax import HIDDEN, Row, as_is
 from truetile.runtime.primitives import await_inputs
 
 
@@ -74,7 +74,7 @@ def _sweep(
 ) -> Row:
     """Run over the item's keys. CAREFUL confines a value that is not finite to the rows that see it."""
     TILE: tl.constexpr = TRAITS.numerics.key_tile
-    top, lanes, values = _empty(PLAN.rows, TRAITS.value_width)
+    top, lanes, values = _empty(PLAN.rows, TRAITS.numerics.lanes, TRAITS.value_width)
     if TRAITS.segmented:
         total, bound = softmax.close(top, lanes, values, as_is), next_bound(item.begin, TRAITS)
     if PLAN.pipeline == "descriptors":
@@ -88,7 +88,7 @@ def _sweep(
         if TRAITS.segmented:
             if start >= bound:
                 total = softmax.merge(total, softmax.close(top, lanes, values, as_is), scale, as_is)
-                top, lanes, values = _empty(PLAN.rows, TRAITS.value_width)
+                top, lanes, values = _empty(PLAN.rows, TRAITS.numerics.lanes, TRAITS.value_width)
                 bound = next_bound(start, TRAITS)
         positions = start + tl.arange(0, TILE)
         if PLAN.pipeline == "descriptors":
@@ -114,7 +114,7 @@ def _sweep(
 
 
 @triton.jit
-def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _empty(ROWS: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     return (
         tl.full((ROWS,), HIDDEN, tl.float32),
         tl.zeros((ROWS, LANES), tl.float32),

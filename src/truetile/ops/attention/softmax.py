@@ -14,7 +14,6 @@ import triton.language as tl
 from truetile.ops.attention.arguments import Scale
 from truetile.runtime.primitives import halve_to
 
-LANES = tl.constexpr(8)  # a row's sum is kept in this many columns, so that a step needs no exchange between threads
 HIDDEN = tl.constexpr(float("-inf"))
 LN2 = tl.constexpr(0.6931471805599453)
 
@@ -58,7 +57,7 @@ def step(
     slope, offset = frame(higher, scale)
     decay = tl.exp2(top * slope - offset)[:, None]
     weights = tl.exp2(tl.fma(scores, slope[:, None], (offset * -1.0)[:, None]))
-    return weights, decay, higher, tl.fma(lanes, decay, ALIGN(halve_to(weights, LANES), lanes))
+    return weights, decay, higher, tl.fma(lanes, decay, ALIGN(halve_to(weights, lanes.shape[1]), lanes))
 
 
 @triton.jit

@@ -24,7 +24,7 @@ from truetile.ops.attention.hopper.channels import (
 from truetile.ops.attention.items import WHOLE, Item, Places, hide, locate, rows_of
 from truetile.ops.attention.results import store_finished, store_partial
 from truetile.ops.attention.segments import next_bound
-from truetile.ops.attention.softmax import HIDDEN, LANES, Row
+from truetile.ops.attention.softmax import HIDDEN, Row
 from truetile.runtime.gluon import barrier
 
 # Where an accumulator's elements lie: the (row, column) step of each bit of a thread's lane, then of its warp.
@@ -124,6 +124,7 @@ def _sweep(
 ) -> Row:
     """Run over an item's keys. The values of the segments before the current one wait in `earlier`."""
     TILE: gl.constexpr = TRAITS.numerics.key_tile
+    LANES: gl.constexpr = TRAITS.numerics.lanes
     SCORES: gl.constexpr = _accumulator(TILE)
     WIDTH: gl.constexpr = TRAITS.copied_value
     VALUES: gl.constexpr = _accumulator(WIDTH)
