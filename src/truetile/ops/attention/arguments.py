@@ -95,11 +95,11 @@ class Results(NamedTuple):
 @triton.jit
 def row_pointers(view: View, batch: tl.tensor, token: tl.tensor, head: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
     """The first element of each row."""
-    offset = batch.to(tl.int64) * _stride(view.batch, TRAITS) + head.to(tl.int64) * _stride(view.head, TRAITS)
-    return view.base + (offset + token.to(tl.int64) * _stride(view.token, TRAITS))
+    offset = batch.to(tl.int64) * stride_of(view.batch, TRAITS) + head.to(tl.int64) * stride_of(view.head, TRAITS)
+    return view.base + (offset + token.to(tl.int64) * stride_of(view.token, TRAITS))
 
 
 @triton.jit
-def _stride(stride: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
+def stride_of(stride: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
     # The compiler learns only of multiples of 16 by itself, and 8 is enough for 16-byte loads.
     return stride // 8 * 8 if TRAITS.aligned else stride

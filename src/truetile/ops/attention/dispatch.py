@@ -84,8 +84,10 @@ def _problem(call: Call, arch: Arch) -> Problem:
         "an extreme scale": not 2.0**-100 < call.scale < 2.0**100,
     }
     lengths = (call.query_starts, call.query_lengths, call.key_lengths)
+    arithmetic = numerics.attention_numerics(arch, q.element_size(), call.v.shape[3], q.shape[3], table is not None)
+    page_size = 0 if table is None or table.ndim == 1 else max(k.shape[1], 1)
     traits = Traits(
-        numerics=numerics.attention_numerics(arch, q.element_size(), call.v.shape[3], q.shape[3], table is not None),
+        numerics=arithmetic,
         head_size=q.shape[3],
         value_size=call.v.shape[3],
         element_bytes=q.element_size(),
@@ -93,12 +95,13 @@ def _problem(call: Call, arch: Arch) -> Problem:
         ragged_queries=call.query_starts is not None,
         ragged_keys=table is None and call.key_starts is not None,
         paged=table is not None,
-        page_size=0 if table is None or table.ndim == 1 else max(k.shape[1], 1),
+        page_size=page_size,
         shifted=table is not None and call.key_starts is not None,
         left=call.mask.left is not None,
         right=call.mask.right is not None,
         top_left=call.mask.top_left,
         extras=tuple(name for name, present in extras.items() if present),
+        far=max(page_size, arithmetic.key_tile) * max(k.stride(1), call.v.stride(1)) >= 2**31,
         aligned=all(map(_is_aligned, (q, k, call.v, call.out))),
     )
     queries = q.shape[1]

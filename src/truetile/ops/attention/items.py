@@ -119,7 +119,10 @@ def hide(
     scores: tl.tensor, keys: tl.tensor, positions: tl.tensor, end: tl.tensor, sizes: Sizes, TRAITS: tl.constexpr
 ) -> tl.tensor:
     """Give -inf to each key that its row may not see, whatever its score was."""
-    seen = keys[None, :] < (tl.minimum(positions + sizes.right + 1, end)[:, None] if TRAITS.right else end)
-    if TRAITS.left:
-        seen = seen & (keys[None, :] >= (positions - sizes.left)[:, None])
+    stop = tl.minimum(positions + sizes.right + 1, end)[:, None] if TRAITS.right else end
+    if TRAITS.left:  # one unsigned comparison tests both ends
+        first = (positions - sizes.left)[:, None]
+        seen = (keys[None, :] - first).to(tl.uint32) < tl.maximum(stop - first, 0).to(tl.uint32)
+    else:
+        seen = keys[None, :] < stop
     return tl.where(seen, scores, float("-inf"))

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from truetile.ops.attention import softmax
-from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, View, revealed, row_pointers
+from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, View, revealed, row_pointers, stride_of
 from truetile.ops.attention.items import WHOLE, Item, Places, hide, item_count, locate, rows_of
 from truetile.ops.attention.results import store_finished, store_partial
 from truetile.ops.attention.segments import next_bound
@@ -37,7 +37,9 @@ def attend(
     """One program takes one item, and more only if a work list is longer than the grid. A spare one returns at once."""
     await_inputs()
     sizes, keys = revealed(disguised), Keys(k, v, page_table)
-    for index in tl.range(tl.program_id(0), item_count(work, sizes, TRAITS, PLAN), tl.num_programs(0), num_stages=1):
+    for index in tl.range(
+        tl.program_id(0), item_count(work, sizes, TRAITS, PLAN), tl.num_programs(0), num_stages=1, disable_licm=True
+    ):
         item = locate(index, work, sizes, TRAITS, PLAN)
         rows = rows_of(item, tl.arange(0, PLAN.rows), sizes, PLAN)
         token, head, live = rows
@@ -152,26 +154,25 @@ def _load_tile(
     live = start + within < item.end
     if TRAITS.left:
         live = live & (start + within >= item.begin)
-    batch, token = item.sequence * 0 if TRAITS.ragged_keys else item.sequence, item.first_key + start + within
+    # A key lies `within` rows past row `first` of a batch entry or page. Only a gathered page needs 64 bits for each key.
+    batch, first = item.sequence * 0 if TRAITS.ragged_keys else item.sequence, item.first_key + start
     if TRAITS.paged:
         pages = keys.page_table + item.sequence.to(tl.int64) * sizes.table_row
         if TRAITS.page_size == 0:
             batch = tl.load(pages)
         elif PLAN.page_aligned:
-            batch, token = (
-                tl.load(pages + start // TRAITS.page_size * sizes.table_column),
-                start % TRAITS.page_size + within,
-            )
+            batch, first = tl.load(pages + first // TRAITS.page_size * sizes.table_column), first % TRAITS.page_size
         else:
-            batch, token = (
-                tl.load(pages + token // TRAITS.page_size * sizes.table_column, live, 0),
-                token % TRAITS.page_size,
-            )
+            stored = (first + within).to(tl.uint32)
+            batch = tl.load(pages + (stored // TRAITS.page_size).to(tl.int32) * sizes.table_column, live, 0)
+            first, within = first * 0, (stored % TRAITS.page_size).to(tl.int32)
         live = live & (batch >= 0) & (batch < sizes.pages)
+    if TRAITS.far:
+        within = within.to(tl.int64)
     MODIFIER: tl.constexpr = PLAN.cache_modifier
     EVICTION: tl.constexpr = PLAN.eviction_policy
-    k_rows = row_pointers(keys.k, batch, token, item.kv_head, TRAITS)
-    v_rows = row_pointers(keys.v, batch, token, item.kv_head, TRAITS)
+    k_rows = row_pointers(keys.k, batch, first, item.kv_head, TRAITS) + within * stride_of(keys.k.token, TRAITS)
+    v_rows = row_pointers(keys.v, batch, first, item.kv_head, TRAITS) + within * stride_of(keys.v.token, TRAITS)
     return (
         _load_rows(k_rows, keys.k.column, live, TRAITS.head_size, TRAITS.head_width, MODIFIER, EVICTION),
         _load_rows(v_rows, keys.v.column, live, TRAITS.value_size, TRAITS.value_width, MODIFIER, EVICTION),

@@ -39,6 +39,7 @@ class Traits:
     right: bool = False
     top_left: bool = False
     extras: tuple[str, ...] = ()  # the options that need each logit worked out in full, such as "soft_cap"
+    far: bool = False  # the keys of one tile or page lie more than 32 bits of offset apart
     aligned: bool = True  # rows of Q, K, V and the output are contiguous and start on 16-byte bounds
 
     @property

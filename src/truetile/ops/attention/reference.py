@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from truetile.ops.attention import shortcuts
 from truetile.ops.attention.call import Call
 
 _QUERIES_AT_ONCE = 256  # keeps memory linear in the keys
@@ -12,10 +13,18 @@ _QUERIES_AT_ONCE = 256  # keeps memory linear in the keys
 
 def attend(call: Call) -> None:
     """Fill `call.out` and `call.lse`."""
+    plain = shortcuts.is_plain(call)
+    if plain and (out := shortcuts.decode(call)) is not None:
+        call.out.copy_(out)
+        return
     wide = torch.promote_types(call.q.dtype, torch.float32)
     for sequence, (first_query, queries, first_key, keys) in enumerate(_spans(call)):
         batch = sequence if call.query_starts is None else 0
         k, v = (_gather(call, cache, sequence, first_key, keys).to(wide) for cache in (call.k, call.v))
+        whole = slice(first_query, first_query + queries)
+        if plain and queries == keys and (out := shortcuts.prefill(call.q[batch, whole], k, v, call.scale)) is not None:
+            call.out[batch, whole] = out
+            continue
         for start in range(0, queries, _QUERIES_AT_ONCE):
             rows = slice(first_query + start, first_query + min(start + _QUERIES_AT_ONCE, queries))
             position = start + (0 if call.mask.top_left else keys - queries)
@@ -46,14 +55,13 @@ def _gather(call: Call, cache: torch.Tensor, sequence: int, first: int, keys: in
     if call.page_table is None:
         return cache[sequence if call.key_starts is None else 0, first : first + keys].transpose(0, 1)
     ids = call.page_table[sequence].reshape(-1)[: -(-(first + keys) // max(cache.shape[1], 1))]
-    by_head = cache.permute(2, 0, 1, 3)
     if all(0 <= page < len(cache) for page in ids.tolist()):
-        pages = by_head[:, ids]
+        pages = cache.index_select(0, ids)
     else:
         present = (ids >= 0) & (ids < len(cache))
-        pages = by_head.new_zeros((len(by_head), len(ids), *by_head.shape[2:]))
-        pages[:, present] = by_head[:, ids[present]]
-    return pages.flatten(1, 2)[:, first : first + keys]
+        pages = cache.new_zeros((len(ids), *cache.shape[1:]))
+        pages[present] = cache[ids[present]]
+    return pages.flatten(0, 1)[first : first + keys].transpose(0, 1)
 
 
 def _logits(call: Call, sequence: int, rows: slice, position: int, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
