@@ -73,7 +73,7 @@ def test_rows_with_no_visible_key(way, device):
 
 def test_extreme_logits_under_a_soft_cap(anywhere):
     sequence = Sequence(filled([8], anywhere, 4), filled([10, -10], anywhere), filled([1, 9], anywhere))
-    out, lse = Form("dense").attend([sequence], scale=1.0, soft_cap=50.0)
+    out, lse = Form("dense").attend([sequence], scale=1.0, soft_cap=50.0, out_dtype=None)
     assert_rows(out, [1])
     assert_rows(lse[..., None], [50])
 
@@ -109,8 +109,8 @@ def test_three_heads_over_two_is_an_error(anywhere):
 def test_heads_that_are_views_of_rows_full_of_nan(way, device):
     with running(way, device) as device:
         sequence = Sequence(*(filled([1] * 33, device, size=96) for _ in range(3)))
-        out, lse = Form("dense", storage="sliced").attend([sequence], scale=1.0)
-    torch.testing.assert_close(out, torch.ones_like(out), atol=0, rtol=1e-5)
+        out, lse = Form("dense", storage="sliced").attend([sequence], scale=1.0, out_dtype=None)
+    assert_rows(out, [1] * 33)
     assert_rows(lse[..., None], [96 + math.log(33)] * 33)
 
 
