@@ -5,6 +5,7 @@ import torch
 
 from truetile.ops.case import relative_error, same_bits
 from truetile.ops.registry import all_cases, under_each_plan
+from truetile.runtime.compiling import compiling_ahead
 
 CASES = all_cases()
 INTERPRETED_PLANS = 3  # a GPU runs them all
@@ -13,6 +14,9 @@ INTERPRETED_PLANS = 3  # a GPU runs them all
 @pytest.mark.parametrize("name", CASES)
 def test_kernel_is_right_and_every_plan_gives_its_bits(name, device, poisoned):
     trial = CASES[name].build(device)
+    if device.type == "cuda":
+        with compiling_ahead():
+            list(under_each_plan(trial))
     runs = under_each_plan(trial, None if device.type == "cuda" else INTERPRETED_PLANS)
     _, default = next(runs)
     for result, exact in zip(default, trial.exact(), strict=True):

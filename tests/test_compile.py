@@ -49,7 +49,9 @@ def test_planted_faults_are_found():
 
 
 def test_a_truncating_multiply_is_a_fault():
-    binary = Binary(SimpleNamespace(metadata=SimpleNamespace(shared=0), asm={"amdgcn": "v_dot2_bf16_bf16 v1, v1, v2, 0"}))
+    binary = Binary(
+        SimpleNamespace(metadata=SimpleNamespace(shared=0), asm={"amdgcn": "v_dot2_bf16_bf16 v1, v1, v2, 0"})
+    )
     assert "truncates" in " ".join(faults(binary, lookup("gfx1201")))
 
 

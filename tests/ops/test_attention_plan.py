@@ -68,7 +68,13 @@ def random_problem(rng, arch):
 def plans_of(arch, run):
     """Run on the CPU as `arch`. Returns the result, and the (problem, plan) of each call."""
     planned = []
-    with devices.cpu_as(arch), choosing(lambda op, problem, plan, _: planned.append((problem, plan)) or plan):
+
+    def note(op, problem, plan, candidates):
+        if op == "attention":
+            planned.append((problem, plan))
+        return plan
+
+    with devices.cpu_as(arch), choosing(note):
         return run(), planned
 
 
@@ -82,7 +88,7 @@ def test_every_candidate_is_legal_and_the_rule_picks_one(arch):
         assert all(bound % traits.numerics.key_tile == 0 for zone in traits.numerics.zones for bound in zone)
         for plan in plans:
             assert obstacle(plan.pipeline, problem, arch) is None
-            assert shared_bytes(traits, plan) <= arch.shared_bytes, (problem, plan)
+            assert shared_bytes(traits, plan, arch) <= arch.shared_bytes, (problem, plan)
             assert plan.rows >= 16 and 1 <= plan.pack <= plan.rows and plan.warps >= 1 and plan.stages >= 1
             assert traits.segmented or not plan.split
             assert plan.chiplets == 1 or (plan.chiplets == arch.chiplets and not traits.listed)
@@ -106,7 +112,7 @@ def test_a_paged_plan_is_one_that_a_power_of_two_of_queries_gets(arch):
 def test_wide_heads_are_planned_within_64_kib(size, name):
     for queries in (1, 2048):
         problem = problem_on(CHIPS[name], (size, size), (8, 1), queries, page_size=16, right=True)
-        assert shared_bytes(problem.traits, choose(problem, CHIPS[name])) <= 65536
+        assert shared_bytes(problem.traits, choose(problem, CHIPS[name]), CHIPS[name]) <= 65536
 
 
 # The chain of pipelines

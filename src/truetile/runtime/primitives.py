@@ -15,11 +15,17 @@ def overlaps_launches() -> bool:
 
 
 @triton.jit
-def await_inputs() -> None:
-    """Wait for earlier kernels on the stream, and let the next one start. Call it before any load or store."""
+def await_inputs(BRIEF: tl.constexpr = False) -> None:
+    """Wait for earlier kernels on the stream, and let the next one start. Call it before any load or store.
+
+    A BRIEF kernel would end before the next had launched, so it lets that one start even while it waits.
+    """
     if overlaps_launches():
+        if BRIEF:
+            gdc_launch_dependents()
         gdc_wait()
-        gdc_launch_dependents()
+        if not BRIEF:
+            gdc_launch_dependents()
 
 
 @triton.jit

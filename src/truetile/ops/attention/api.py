@@ -15,6 +15,7 @@ from truetile.ops.attention.call import (
     Window,
     WorkLists,
     check_heads,
+    is_float32,
     mask_of,
     scoring,
 )
@@ -202,6 +203,8 @@ def _run(call: Call) -> None:
         raise InputError(f"work must be a truetile.WorkLists or None, and is a {type(call.work).__name__}")
     if call.out.numel() == 0 or call.sequences == 0:
         return
+    if call.out.data_ptr() in (call.k.data_ptr(), call.v.data_ptr()):
+        raise InputError("out is the keys or values, which are still read as it is written: pass a tensor of its own")
     arch = arch_of(call.q.device)
     if arch is None:
         reference.attend(call)
@@ -261,7 +264,9 @@ def _cache_scale(name: str, scale: float | torch.Tensor | None, cache: torch.Ten
         return None
     if cache.dtype not in FP8:
         raise InputError(f"{name} is for an fp8 cache, and this one is not: leave it out")
-    if isinstance(scale, int | float):
+    if not isinstance(scale, torch.Tensor):
+        if not is_float32(scale):
+            raise InputError(f"{name} must be a finite number or a tensor of one, and is {scale!r}")
         return torch.full((1,), scale, dtype=torch.float32, device=cache.device)
     expect(name, scale, None, torch.float32, cache.device)
     if scale.numel() != 1:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -79,24 +80,29 @@ class Call:
 
 
 def mask_of(causal: Causal, window: Window) -> Mask:
-    if causal not in (False, True, "bottom_right", "top_left"):
+    if not isinstance(causal, Integral | str) or causal not in (False, True, "bottom_right", "top_left"):
         raise InputError(f"causal must be False, True, 'bottom_right' or 'top_left', and is {causal!r}")
     left: int | None = None
     right: int | None = None
-    if isinstance(window, int) and window >= 1:
-        left = right = window - 1
+    if isinstance(window, Integral) and int(window) >= 1:
+        left = right = int(window) - 1
     elif isinstance(window, tuple | list) and len(window) == 2 and all(map(_is_reach, window)):
         left, right = window
     elif window is not None:
         raise InputError(
             f"window must be a positive int, or (left, right) with each None or at least 0, not {window!r}"
         )
-    left, right = (None if side is None or side >= UNBOUNDED else side for side in (left, 0 if causal else right))
+    left, right = (None if side is None or side >= UNBOUNDED else int(side) for side in (left, 0 if causal else right))
     return Mask(left, right, causal == "top_left")
 
 
 def _is_reach(side: object) -> bool:
-    return side is None or (isinstance(side, int) and side >= 0)
+    return side is None or (isinstance(side, Integral) and int(side) >= 0)
+
+
+def is_float32(value: object) -> bool:
+    """Whether it is a number that stays finite as a kernel's argument."""
+    return isinstance(value, Real) and abs(float(value)) <= torch.finfo(torch.float32).max
 
 
 def check_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, key_name: str = "k") -> None:
@@ -120,10 +126,10 @@ def scoring(
     heads = q.shape[-2]
     if scale is None:
         scale = q.shape[-1] ** -0.5
-    elif not isinstance(scale, int | float) or not math.isfinite(scale):
+    elif not is_float32(scale):
         raise InputError(f"scale must be a finite number, and is {scale!r}")
-    if soft_cap is not None and not (isinstance(soft_cap, int | float) and 0 < soft_cap < math.inf):
-        raise InputError(f"soft_cap must be a positive number or None, and is {soft_cap!r}")
+    if soft_cap is not None and not (is_float32(soft_cap) and soft_cap > 1e-30):
+        raise InputError(f"soft_cap must be a finite positive number or None, and is {soft_cap!r}")
     if alibi_slopes is not None:
         shape = (sequences, heads) if getattr(alibi_slopes, "ndim", 1) == 2 else (heads,)
         expect("alibi_slopes", alibi_slopes, shape, FLOATS, q.device)

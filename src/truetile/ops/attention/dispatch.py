@@ -11,15 +11,13 @@ from truetile.errors import UnsupportedError
 from truetile.ops.attention import items, kernels, results, work
 from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, view_of
 from truetile.ops.attention.call import FP8, UNBOUNDED, Call
-from truetile.ops.attention.plan import AttentionPlan, Pipeline, Problem, Traits, head_blocks, planner
+from truetile.ops.attention.plan import AttentionPlan, Pipeline, Problem, Traits, head_blocks, merge_planner, planner
 from truetile.planning import Plan, ceil_div
-from truetile.runtime.device import INTERPRETING
 from truetile.runtime.launch import launch
 
 _LOG2E = math.log2(math.e)
 _SECTION_BYTES = 16 * 2**20  # the keys and values that a masked dense grid keeps in L2 at a time
 _SPARE_PROGRAMS = 8  # for each compute unit, to take the items that splitting adds
-_SEGMENTS_AT_ONCE = 2 if INTERPRETING else 16  # loading ahead hides latency, and the interpreter has none to hide
 
 
 @dataclass(frozen=True)
@@ -61,10 +59,8 @@ def attend(call: Call, arch: Arch) -> None:
         launch(kernels.attend, programs, device, arch, plan, *inputs, *shared, plan)
     if listed is not None and plan.split:
         programs = min(batch * queries * heads, _SPARE_PROGRAMS * arch.compute_units)
-        merging = Plan(warps=min(ceil_div(traits.value_width, arch.wave), 4))
-        launch(
-            results.merge_segments, programs, device, arch, merging, entries, listed.merges, *shared, _SEGMENTS_AT_ONCE
-        )
+        merging = merge_planner(traits.value_width, arch)
+        launch(results.merge_segments, programs, device, arch, merging, entries, listed.merges, *shared, merging)
 
 
 def _problem(call: Call, arch: Arch) -> Problem:
@@ -113,7 +109,7 @@ def _problem(call: Call, arch: Arch) -> Problem:
         kv_heads=k.shape[2],
         group=q.shape[2] // k.shape[2],
         queries=queries,
-        keys=call.most_keys if k.numel() else 0,
+        keys=call.most_keys,
         head_major=q.stride(2) > q.stride(1),
     )
 

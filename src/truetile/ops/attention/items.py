@@ -124,5 +124,6 @@ def hide(
         first = (positions - sizes.left)[:, None]
         seen = (keys[None, :] - first).to(tl.uint32) < tl.maximum(stop - first, 0).to(tl.uint32)
     else:
-        seen = keys[None, :] < stop
+        # In an NVIDIA accumulator, bits 1 and 2 of a column are its thread's. Without them each key is a constant.
+        seen = (keys & ~6)[None, :] < stop - (keys & 6)[None, :]
     return tl.where(seen, scores, float("-inf"))

@@ -154,13 +154,18 @@ def obstacle(pipeline: Pipeline, problem: Problem, arch: Arch) -> str | None:
     return next((reason for applies, reason in conditions[pipeline] if applies), None)
 
 
-def shared_bytes(traits: Traits, plan: AttentionPlan) -> int:
+def shared_bytes(traits: Traits, plan: AttentionPlan, arch: Arch) -> int:
     """An upper estimate of a program's shared memory."""
     tile = traits.numerics.key_tile
     if plan.pipeline is Pipeline.SCHEDULED:
         operands = plan.query_buffers * plan.rows * traits.copied_head
         operands += plan.stages * tile * (traits.copied_head + traits.copied_value)
         return 2 * operands + (4 * plan.rows * traits.copied_value if traits.segmented else 0) + 2048
+    if plan.stages == 1 and arch.is_amd:  # operands pass through one at a time, on their way to registers
+        return max(
+            traits.element_bytes * max(plan.rows, 2 * tile) * max(traits.head_width, traits.value_width),
+            4 * plan.rows * tile,
+        )
     operands = plan.rows * (traits.head_width + tile) + plan.stages * tile * (traits.head_width + traits.value_width)
     bias = 4 * plan.stages * plan.rows * tile if "bias" in traits.extras else 0
     return traits.element_bytes * operands + bias
@@ -193,10 +198,29 @@ def choose(problem: Problem, arch: Arch) -> AttentionPlan:
 planner: Planner[Problem, AttentionPlan] = Planner("attention", candidates, choose)
 
 
+@dataclass(frozen=True, kw_only=True)
+class MergePlan(Plan):
+    segments: int  # that are loaded before the first is merged
+
+
+def merge_candidates(value_width: int, arch: Arch) -> list[MergePlan]:
+    """Each holds at most 96 loaded values a thread."""
+    plans = []
+    for columns, segments in ((1, 16), (1, 32), (1, 8), (2, 24), (4, 16), (4, 8)):
+        warps = min(max(value_width // (columns * arch.wave), 1), 16)
+        plans.append(MergePlan(warps=warps, segments=segments, why="a merge waits on loads, so it makes many at once"))
+    return list(dict.fromkeys(plans))
+
+
+merge_planner: Planner[int, MergePlan] = Planner(
+    "attention merge", merge_candidates, lambda value_width, arch: merge_candidates(value_width, arch)[0]
+)
+
+
 def _fits(problem: Problem, plan: AttentionPlan, arch: Arch) -> bool:
     if plan.pipeline is Pipeline.SCHEDULED and plan.warpgroups == 3 and problem.traits.copied_value > 64:
         return False  # three warpgroups get 160 registers a thread
-    return shared_bytes(problem.traits, plan) <= arch.shared_bytes
+    return shared_bytes(problem.traits, plan, arch) <= arch.shared_bytes
 
 
 def _scheduled(problem: Problem, arch: Arch) -> AttentionPlan:
@@ -226,7 +250,7 @@ def _scheduled(problem: Problem, arch: Arch) -> AttentionPlan:
     else:
         plan = replace(wide, why="two warpgroups share each key tile, and one multiplies while the other exponentiates")
     roomier = replace(plan, query_buffers=2)
-    return roomier if _fits(problem, roomier, arch) else plan
+    return roomier if not traits.paged and _fits(problem, roomier, arch) else plan
 
 
 def _scheduled_variants(problem: Problem, arch: Arch, pipeline: Pipeline) -> Iterator[AttentionPlan]:

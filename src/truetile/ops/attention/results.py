@@ -72,11 +72,12 @@ def merge_segments(
     scale: Scale,
     disguised: Sizes,
     TRAITS: tl.constexpr,
-    AT_ONCE: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> None:
     """One program finishes one head of a split query at a time, merging its segments from left to right."""
-    await_inputs()
+    await_inputs(BRIEF=True)
     WIDTH: tl.constexpr = TRAITS.value_width
+    AT_ONCE: tl.constexpr = PLAN.segments
     sizes = revealed(disguised)
     heads, one, columns = sizes.kv_heads * sizes.group, tl.arange(0, 1), tl.arange(0, WIDTH)[None, :]
     for index in range(tl.program_id(0), tl.load(work + 1) * heads, tl.num_programs(0)):
@@ -84,23 +85,33 @@ def merge_segments(
         sequence, token, slot, slot_step, segments = [
             tl.load(merges + index // heads * MERGE + field) for field in (0, 1, 2, 3, 4)
         ]
-        total = Row(
-            tl.full((1,), HIDDEN, tl.float32),
-            tl.zeros((1,), tl.float32),
+        # Scalars, because Triton would carry a tensor in two layouts and so work out every factor twice.
+        top, weight, weighted = (
+            tl.full((), HIDDEN, tl.float32),
+            tl.full((), 0.0, tl.float32),
             tl.zeros((1, WIDTH), tl.float32),
         )
         for first in range(0, segments, AT_ONCE):
             # The merges form a chain and the loads do not, so ask for many before the first is needed.
+            row = (slot + first * slot_step).to(tl.int64) * heads + index % heads
+            softmaxes = results.partial_softmax + 2 * row
+            values = results.partial_values + row * TRAITS.value_size + columns
             parts: tl.tuple = ()
             for ahead in tl.static_range(AT_ONCE):
-                row = (slot + (first + ahead) * slot_step).to(tl.int64) * heads + index % heads
-                live = first + ahead < segments
-                top = tl.load(results.partial_softmax + 2 * row, live, HIDDEN)
-                weight = tl.load(results.partial_softmax + 2 * row + 1, live, 0.0)
-                pointers = results.partial_values + row * TRAITS.value_size + columns
-                values = tl.load(pointers, live & (columns < TRAITS.value_size), 0.0)
-                parts = parts + ((tl.broadcast_to(top, (1,)), tl.broadcast_to(weight, (1,)), values),)
+                live, rows_on = first + ahead < segments, (ahead * slot_step * heads).to(tl.int64)
+                part_top = tl.load(softmaxes + 2 * rows_on, live, HIDDEN)
+                part_weight = tl.load(softmaxes + 2 * rows_on + 1, live, 0.0)
+                part = tl.load(values + rows_on * TRAITS.value_size, live & (columns < TRAITS.value_size), 0.0)
+                parts = parts + ((part_top, part_weight, part),)
+            total = _one_row(top, weight, weighted)
             for ahead in tl.static_range(AT_ONCE):
-                total = softmax.merge(total, Row(*parts[ahead]), scale, softmax.as_is)
+                total = softmax.merge(total, _one_row(*parts[ahead]), scale, softmax.as_is)
+            top, weight, weighted = tl.sum(total.top, 0), tl.sum(total.weight, 0), total.weighted
+        total = _one_row(top, weight, weighted)
         rows = Places(token + one, head, one == 0)
         store_finished(total, sequence, rows, columns, results, extras, scale, sizes, TRAITS, softmax.as_is)
+
+
+@triton.jit
+def _one_row(top: tl.tensor, weight: tl.tensor, weighted: tl.tensor) -> Row:
+    return Row(tl.broadcast_to(top, (1,)), tl.broadcast_to(weight, (1,)), weighted)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from truetile.ops.linear.tiles import MatmulPlan
 from truetile.planning import Evidence
 
-EVIDENCE = Evidence.DEFAULT
+EVIDENCE = Evidence.MEASURED
 
 # How tiles move. Each includes the one before it.
 _POINTERS, _TMA, _TMA_OUT, _PERSISTENT = range(4)
@@ -42,14 +42,13 @@ _ANY = float("inf")
 
 # Among the rows with the tightest bound that admits the problem, the first whose tiles fill the chip wins.
 RULE = (
-    Choice(16, 1.4, _tile(16, 64, 128, 4, 5, _TMA, 8), "few rows stream the weights, and wide tiles fill the chip"),
-    Choice(16, 0.9, _tile(16, 32, 256, 2, 6, _POINTERS, 8), "few rows need narrow tiles to fill the chip"),
+    Choice(16, 1.4, _tile(16, 32, 256, 2, 4, _POINTERS, 8), "few rows stream the weights, several programs to a unit"),
+    Choice(16, 0.9, _tile(16, 32, 256, 2, 6, _POINTERS, 8), "a unit's only program needs a deep pipeline"),
     Choice(16, 0.0, _tile(16, 16, 256, 1, 6, _POINTERS, 8), "few rows and few columns take the narrowest tile"),
-    Choice(64, 0.7, _tile(64, 64, 128, 4, 3, _TMA, 8), "one row tile reads each weight once"),
-    Choice(64, 0.0, _tile(32, 64, 256, 4, 4, _TMA, 8), "few columns need shorter row tiles to fill the chip"),
-    Choice(_ANY, 3.5, _tile(256, 128, 64, 8, 4, _PERSISTENT), "over several waves, loads can hide the epilogue"),
-    Choice(_ANY, 2.5, _tile(256, 128, 64, 8, 4, _TMA_OUT), "the largest tile loads the least for each product"),
-    Choice(_ANY, 1.4, _tile(128, 128, 64, 4, 3, _TMA_OUT), "two programs a compute unit hide each other's epilogue"),
+    Choice(64, 0.7, _tile(64, 64, 64, 4, 4, _TMA), "one row tile reads each weight once"),
+    Choice(64, 0.0, _tile(64, 32, 256, 4, 4, _TMA, 8), "few columns need narrow tiles to fill the chip"),
+    Choice(_ANY, 2.5, _tile(256, 128, 64, 8, 4, _PERSISTENT), "the largest tile loads the least for each product"),
+    Choice(_ANY, 1.4, _tile(128, 128, 64, 4, 5, _PERSISTENT), "over several waves, loads can hide the epilogue"),
     Choice(_ANY, 0.7, _tile(128, 128, 64, 8, 5, _TMA_OUT), "the largest tile that fills the chip"),
     Choice(_ANY, 0.7, _tile(128, 64, 128, 4, 4, _TMA), "the largest tile that fills the chip"),
     Choice(_ANY, 0.0, _tile(64, 64, 128, 4, 5, _TMA), "a small product needs small tiles to fill the chip"),
@@ -62,7 +61,6 @@ SEARCH = {
         _tile(16, 16, 512, 1, 4, _TMA, 8),
         _tile(16, 16, 512, 2, 4, _POINTERS, 8),
         _tile(16, 32, 128, 2, 8, _POINTERS, 8),
-        _tile(16, 32, 256, 2, 4, _POINTERS, 8),
         _tile(16, 32, 256, 2, 6, _POINTERS),
         _tile(16, 32, 256, 2, 6, _POINTERS, 16),
         _tile(16, 32, 256, 2, 6, _TMA, 8),
@@ -84,8 +82,7 @@ SEARCH = {
         _tile(32, 64, 128, 4, 8, _POINTERS, 8),
         _tile(32, 64, 256, 4, 4, _TMA),
         _tile(64, 32, 128, 4, 5, _POINTERS, 8),
-        _tile(64, 32, 256, 4, 4, _TMA, 8),
-        _tile(64, 64, 64, 4, 4, _TMA),
+        _tile(64, 64, 128, 4, 3, _TMA, 8),
         _tile(64, 64, 64, 4, 6, _TMA, 8),
         _tile(64, 64, 64, 4, 6, _POINTERS),
         _tile(64, 64, 128, 4, 6, _TMA, 8),
@@ -108,7 +105,7 @@ SEARCH = {
     ),
     _ANY: (
         _tile(128, 64, 64, 4, 4, _TMA),
-        _tile(128, 128, 64, 4, 5, _PERSISTENT),
+        _tile(128, 128, 64, 4, 3, _TMA_OUT),
         _tile(128, 128, 64, 8, 3, _TMA_OUT),
         _tile(128, 128, 64, 8, 4, _POINTERS),
         _tile(128, 128, 64, 8, 6, _PERSISTENT),

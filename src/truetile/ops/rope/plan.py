@@ -54,11 +54,10 @@ class Tile(NamedTuple):
 # Each bound is at least twice the last, so that warming up at powers of two meets every row.
 _TOKEN_ELEMENTS = 40 * 128
 _NVIDIA_RULE = (
-    (32, Tile(Grid.HEADS, 4, 1, 4), "few tokens wait on latency, so each lane gets the least work"),
-    (512, Tile(Grid.HEADS, 16, 2, 4), "steps of two heads fill the chip in one wave"),
-    (math.inf, Tile(Grid.HEADS, 16, 4, 4), "short programs stream memory in order and leave no tail"),
+    (32, Tile(Grid.HEADS, 4, 1, 4, fenced=False), "few tokens wait on latency, so each lane gets the least work"),
+    (math.inf, Tile(Grid.HEADS, 8, 4, 4), "short programs stream memory in order and leave no tail"),
 )
-_NVIDIA_EVIDENCE: dict[str, Evidence] = {}  # by chip, where the rule is more than a default
+_NVIDIA_EVIDENCE: dict[str, Evidence] = {"sm_90": Evidence.MEASURED}  # by chip, where the rule is more than a default
 
 _NVIDIA_TILES = (
     *(Tile(Grid.HEADS, 4, 1, warps) for warps in (1, 4)),

@@ -89,7 +89,7 @@ def allocate(DTYPE: gl.constexpr, TRAITS: gl.constexpr, PLAN: gl.constexpr) -> C
     queries = [_tiles(DTYPE, PLAN.query_buffers, BLOCKS, ROWS, WIDTH, 1) for _ in (0, 1, 2)[:GROUPS]]
     keys = _tiles(DTYPE, PLAN.stages, BLOCKS, TILE, WIDTH, GROUPS)
     values = _tiles(DTYPE, PLAN.stages, 1, TILE, TRAITS.copied_value, GROUPS)
-    items = Ring(_words(), _barriers(_ITEMS_AHEAD, 1), _barriers(_ITEMS_AHEAD, GROUPS + scrubs(TRAITS)))
+    items = Ring(_words(), _barriers(_ITEMS_AHEAD, 1), _barriers(_ITEMS_AHEAD, GROUPS + 1 + scrubs(TRAITS)))
     loaded = _barriers(PLAN.stages, 1) if scrubs(TRAITS) else values.full
     return Channels(items, _words(), queries, keys, values, loaded, _barriers(GROUPS, 1))
 

@@ -14,7 +14,7 @@ from truetile.ops.attention.call import Call
 from truetile.ops.attention.hopper import scrubber
 from truetile.ops.attention.hopper.channels import allocate, scrubs, swizzled
 from truetile.ops.attention.hopper.consumer import consume
-from truetile.ops.attention.hopper.loader import load
+from truetile.ops.attention.hopper.loader import load_keys, load_values
 from truetile.ops.attention.plan import COPY_COLUMNS, WARPGROUP_ROWS, AttentionPlan, Traits
 from truetile.runtime.counters import counter
 from truetile.runtime.launch import launch
@@ -74,9 +74,10 @@ def attend_scheduled(
             (consume, (work, channels, results, extras, scale, sizes, TRAITS, PLAN, GROUPS - 3)),
             (consume, (work, channels, results, extras, scale, sizes, TRAITS, PLAN, GROUPS - 2)),
             (consume, (work, channels, results, extras, scale, sizes, TRAITS, PLAN, GROUPS - 1)),
-            (load, ((q, k, v), page_table, work, counter, channels, sizes, TRAITS, PLAN)),
+            (load_keys, (q, k, page_table, work, counter, channels, sizes, TRAITS, PLAN)),
+            (load_values, (v, page_table, work, channels, sizes, TRAITS, PLAN)),
             (scrubber.scrub, (work, channels, sizes, TRAITS, PLAN)),
-        )[3 - GROUPS : 4 + SCRUBS],
-        (4, 4, 1, scrubber.WARPS)[3 - GROUPS : 3 + SCRUBS],
-        (COMPUTING, COMPUTING, OTHERS, OTHERS)[3 - GROUPS : 3 + SCRUBS],
+        )[3 - GROUPS : 5 + SCRUBS],
+        (4, 4, 1, 1, scrubber.WARPS)[3 - GROUPS : 4 + SCRUBS],
+        (COMPUTING, COMPUTING, OTHERS, OTHERS, OTHERS)[3 - GROUPS : 4 + SCRUBS],
     )

@@ -1,4 +1,4 @@
-"""The warp that draws items and has the copy engine fetch their queries, keys and values."""
+"""The two warps that draw items and have the copy engine fetch their queries, keys and values."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ from truetile.ops.attention.hopper.channels import (
     ROWS,
     Channels,
     Ring,
+    receive,
     signal,
     swizzled,
     tiles_until,
@@ -26,8 +27,9 @@ _NOWHERE = gl.constexpr(-1)  # a copy from outside a tensor reads no memory and 
 
 
 @gluon.jit
-def load(
-    descriptors: gl.tuple,
+def load_keys(
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
     page_table: gl.tensor,
     work: gl.tensor,
     counter: gl.tensor,
@@ -36,8 +38,7 @@ def load(
     TRAITS: gl.constexpr,
     PLAN: gl.constexpr,
 ) -> None:
-    TILE: gl.constexpr = TRAITS.numerics.key_tile
-    q, k, v = descriptors
+    """It draws an item only once the last one's keys are all asked for, so that no program hoards long items."""
     sizes = revealed(disguised)
     items, index = item_count(work, sizes, TRAITS, PLAN), gl.program_id(0)
     nth_item, nth_tile = gl.to_tensor(0), gl.to_tensor(0)
@@ -46,15 +47,41 @@ def load(
         item = locate(index, work, sizes, TRAITS, PLAN)
         pages = _pages(page_table, item, item.begin, sizes, TRAITS)
         for tile in range(tiles_until(item, item.end, TRAITS)):
-            start = item.begin + tile * TILE
-            next_pages = _pages(page_table, item, start + TILE, sizes, TRAITS)
+            start = item.begin + tile * TRAITS.numerics.key_tile
+            next_pages = _pages(page_table, item, start + TRAITS.numerics.key_tile, sizes, TRAITS)
             _fetch_tile(k, channels.k, channels.k.full, nth_tile, pages, item, start, TRAITS.copied_head, TRAITS)
             if tile == 0:
                 _fetch_queries(q, channels.q, nth_item, item, sizes, TRAITS, PLAN)
-            _fetch_tile(v, channels.v, channels.v_loaded, nth_tile, pages, item, start, TRAITS.copied_value, TRAITS)
             pages, nth_tile = next_pages, nth_tile + 1
         index, nth_item = _draw(counter, items), nth_item + 1
     _announce(channels.items, nth_item, NO_MORE)
+
+
+@gluon.jit
+def load_values(
+    v: tma.tensor_descriptor,
+    page_table: gl.tensor,
+    work: gl.tensor,
+    channels: Channels,
+    disguised: Sizes,
+    TRAITS: gl.constexpr,
+    PLAN: gl.constexpr,
+) -> None:
+    """Values have a warp of their own, because with small pages one warp cannot issue all the copies in time."""
+    sizes = revealed(disguised)
+    nth_item, nth_tile = gl.to_tensor(0), gl.to_tensor(0)
+    index = receive(channels.items, nth_item)
+    while index != NO_MORE:
+        signal(channels.items.free, nth_item)
+        item = locate(index, work, sizes, TRAITS, PLAN)
+        pages = _pages(page_table, item, item.begin, sizes, TRAITS)
+        for tile in range(tiles_until(item, item.end, TRAITS)):
+            start = item.begin + tile * TRAITS.numerics.key_tile
+            next_pages = _pages(page_table, item, start + TRAITS.numerics.key_tile, sizes, TRAITS)
+            _fetch_tile(v, channels.v, channels.v_loaded, nth_tile, pages, item, start, TRAITS.copied_value, TRAITS)
+            pages, nth_tile = next_pages, nth_tile + 1
+        nth_item += 1
+        index = receive(channels.items, nth_item)
 
 
 @gluon.jit
