@@ -54,7 +54,7 @@ def run(
     def say(text: str) -> None:
         print(f"[{time.monotonic() - started:.0f} s] {text}", flush=True)
 
-    count = 1 if compile_only else max(min(jobs, len(workloads)), 1)
+    count = 1 if compile_only else max(min(jobs, len({workload.kin for workload in workloads})), 1)
     with closing(Workers(workloads, torch.device(device), count)) as workers:
         arch = workers.query("arch")
         if device != "cpu":

@@ -9,7 +9,7 @@ import gc
 import multiprocessing
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from multiprocessing.connection import Connection, wait
@@ -71,16 +71,18 @@ class Workers:
 
     def run(self, indices: Sequence[int], sweep: bool, deadline: float) -> Iterator[Row]:
         """Rehearse the workloads, then yield each one's row. None starts after the deadline."""
-        homes: dict[int, _Worker] = {}
+        homes: dict[Hashable, _Worker] = {}
         excused: dict[int, dict[str, str]] = defaultdict(dict)
         crashes: dict[str, list[str]] = defaultdict(list)
         for timed in (False, True):
             queue, busy = deque(indices), list[_Worker]()
             while busy or (queue and time.monotonic() < deadline):
                 idle = [worker for worker in self.alive or [self._start()] if worker not in busy]
-                if queue and idle and not (timed and busy) and time.monotonic() < deadline:
-                    index = queue.popleft()
-                    worker = homes[index] = homes[index] if homes.get(index) in idle else idle[0]
+                index = next((index for index in queue if homes.get(self.workloads[index].kin) not in busy), None)
+                if index is not None and idle and not (timed and busy) and time.monotonic() < deadline:
+                    queue.remove(index)
+                    kin = self.workloads[index].kin
+                    worker = homes[kin] = homes[kin] if homes.get(kin) in idle else idle[0]
                     dropped = {name: f"dropped: {why[0]}" for name, why in crashes.items() if len(why) >= _STRIKES}
                     worker.ask(index, timed, sweep, dropped | excused[index])
                     busy.append(worker)

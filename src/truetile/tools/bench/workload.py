@@ -1,7 +1,7 @@
 """What a suite is made of: workloads, their inputs, the contenders, and the check of an answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -92,6 +92,11 @@ class Workload(ABC):
     @abstractmethod
     def group(self) -> str:
         """The rows that are summarised together."""
+
+    @property
+    def kin(self) -> Hashable:
+        """Workloads of one kin rehearse in one process, because a peer compiles the same code for all of them."""
+        return self.name
 
     @abstractmethod
     def measure(self, order: Order) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Dense attention with its log-sum-exp against cuDNN and FlashAttention-2, in batch-sequence-head layout."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import truetile
@@ -37,6 +37,10 @@ class Dense(Contest):
     @property
     def group(self) -> str:
         return f"head {self.head_size}" + f"/{self.value_size}" * (self.value_size != self.head_size)
+
+    @property
+    def kin(self) -> Hashable:
+        return self.group, self.causal
 
     @property
     def flops(self) -> int:
