@@ -12,6 +12,25 @@ Settings = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """The experts of a model's sparse layers."""
+
+    experts: int
+    top_k: int
+    intermediate: int  # of one expert
+    renormalize: bool
+    dense_layers: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    embedding: float = 1.0
+    residual: float = 1.0  # of what each block adds
+    attention: float | None = None  # in place of 1 / sqrt(head_size)
+    logits: float = 1.0
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     family: str
     vocabulary: int
@@ -29,10 +48,16 @@ class ModelConfig:
     output_bias: bool
     qk_norm: bool
     stored_dtype: str | None
+    packed: bool = False  # the checkpoint is quantised
+    mixture: Mixture | None = None
+    multipliers: Multipliers = Multipliers()
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    def is_sparse(self, layer: int) -> bool:
+        return self.mixture is not None and layer not in self.mixture.dense_layers
 
 
 def _no_windows(settings: Settings, layers: int) -> list[int | None]:
@@ -57,6 +82,14 @@ def _qwen_windows(settings: Settings, layers: int) -> list[int | None]:
     return [window if layer >= first else None for layer in range(layers)]
 
 
+def _qwen_moe_windows(settings: Settings, layers: int) -> list[int | None]:
+    return [_window(settings) if _flag(settings, "use_sliding_window") else None] * layers
+
+
+def _mixtral_windows(settings: Settings, layers: int) -> list[int | None]:
+    return [_window(settings)] * layers
+
+
 def _typed_windows(settings: Settings, layers: int, window: int | None) -> list[int | None]:
     kinds = settings["layer_types"]
     if not isinstance(kinds, list) or len(kinds) != layers:
@@ -68,6 +101,32 @@ def _typed_windows(settings: Settings, layers: int, window: int | None) -> list[
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
+def _mixtral_experts(settings: Settings, layers: int) -> Mixture:
+    return Mixture(*_routing(settings), _count(settings, "intermediate_size"), renormalize=True)
+
+
+def _qwen_experts(settings: Settings, layers: int) -> Mixture:
+    step, listed = _count(settings, "decoder_sparse_step", 1), settings.get("mlp_only_layers") or []
+    if not isinstance(listed, list) or any(type(layer) is not int for layer in listed):
+        _malformed("mlp_only_layers", listed, "a list of layer numbers")
+    dense = frozenset(layer for layer in range(layers) if layer in listed or (layer + 1) % step)
+    width = _count(settings, "moe_intermediate_size", 768)
+    return Mixture(*_routing(settings), width, _flag(settings, "norm_topk_prob"), dense)
+
+
+def _routing(settings: Settings) -> tuple[int, int]:
+    """How many experts there are, which transformers writes under either name, and how many a token uses."""
+    key = "num_experts" if settings.get("num_local_experts") is None else "num_local_experts"
+    experts = _count(settings, key, most=MOST_EXPERTS)
+    return experts, _count(settings, "num_experts_per_tok", most=min(experts, MOST_SLOTS))
+
+
+def _granite_multipliers(settings: Settings) -> Multipliers:
+    keys = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
+    embedding, residual, attention, divisor = (_positive(key, settings.get(key, 1.0)) for key in keys)
+    return Multipliers(embedding, residual, attention, 1 / divisor)
+
+
 @dataclass(frozen=True)
 class Family:
     """How a family departs from Llama."""
@@ -77,21 +136,31 @@ class Family:
     windows: Callable[[Settings, int], list[int | None]] = _no_windows
     qkv_bias: bool | None = None  # None: attention_bias decides, for the output projection too
     qk_norm: bool = False
+    mixture: Callable[[Settings, int], Mixture] | None = None
+    multipliers: Callable[[Settings], Multipliers] | None = None
 
 
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_EIGHT_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2}
+_MIXTRAL = _MISTRAL | _EIGHT_EXPERTS | {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+_QWEN_MOE = _QWEN | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8}
+_LLAMA = {"max_position_embeddings": 2048}
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM", {"max_position_embeddings": 2048}),
+    "llama": Family("LlamaForCausalLM", _LLAMA),
     "mistral": Family("MistralForCausalLM", _MISTRAL, _mistral_windows, qkv_bias=False),
     "qwen2": Family("Qwen2ForCausalLM", _QWEN, _qwen_windows, qkv_bias=True),
     "qwen3": Family("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}, _qwen_windows, qk_norm=True),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", _QWEN_MOE, _qwen_moe_windows, qk_norm=True, mixture=_qwen_experts),
+    "mixtral": Family("MixtralForCausalLM", _MIXTRAL, _mixtral_windows, qkv_bias=False, mixture=_mixtral_experts),
+    "granite": Family("GraniteForCausalLM", _LLAMA, multipliers=_granite_multipliers),
+    "granitemoe": Family(
+        "GraniteMoeForCausalLM", _LLAMA | _EIGHT_EXPERTS, mixture=_mixtral_experts, multipliers=_granite_multipliers
+    ),
 }
 
 # Options that would change the results, and the values of each that the decoder honours. Any may be absent or null.
 _HONOURED: dict[str, tuple[Any, ...]] = {
-    "quantization_config": (),
-    "quantization": (),
     "hidden_act": ("silu", "swish"),
     "mlp_bias": (False,),
     "rope_interleaved": (False,),
@@ -103,6 +172,7 @@ _HONOURED: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({},),
 }
 _MOST_LAYERS, _WIDEST_HEAD = 1024, 512
+MOST_EXPERTS, MOST_SLOTS = 1024, 32
 
 
 def describe(settings: Settings) -> ModelConfig:
@@ -116,6 +186,10 @@ def describe(settings: Settings) -> ModelConfig:
     for key, values in _HONOURED.items():
         if settings.get(key) is not None:
             _honour(key, settings[key], *values)
+    packed, method = settings.get("quantization") is not None, settings.get("quantization_config")
+    # MLX repeats its own record under this key. Every other quantiser names its method there.
+    if method is not None and not (packed and isinstance(method, dict) and "quant_method" not in method):
+        _honour("quantization_config", method)
 
     hidden, q_heads = _count(settings, "hidden_size"), _count(settings, "num_attention_heads")
     kv_heads = _count(settings, "num_key_value_heads", q_heads)
@@ -144,6 +218,9 @@ def describe(settings: Settings) -> ModelConfig:
         output_bias=biased,
         qk_norm=family.qk_norm,
         stored_dtype=settings.get("dtype") or settings.get("torch_dtype"),
+        packed=packed,
+        mixture=family.mixture(settings, layers) if family.mixture else None,
+        multipliers=family.multipliers(settings) if family.multipliers else Multipliers(),
     )
 
 
