@@ -1,6 +1,7 @@
 """Everything that orders a sum or places a rounding, and so fixes the bits.
 
-It depends on the chip's family, the element size and the head size alone: never on the batch, a length or a plan.
+It depends on the chip's family, the element size, the head size and a weight's shape and format alone: never on the
+batch, a length or a plan.
 Any change that moves a bit, here or in a kernel, raises `VERSION`.
 
 What needs no record:
@@ -18,6 +19,23 @@ VERSION = 1
 
 # AMD's compiler would otherwise pick the matrix instruction and the operand packing from the tile, and both order sums.
 AMD_MATRIX_OPTIONS = {"matrix_instr_nonkdim": 16, "kpack": 1}
+
+_SEGMENT_GRAIN = 256  # every depth step and every format's block divides it
+_SHORTEST_SEGMENT, _MOST_SEGMENTS = 512, 8
+_WIDE_COLUMNS = 8192
+
+
+def packed_segment_depth(columns: int, depth: int) -> int:
+    """The length of the segments that a packed weight's depth is summed in, or 0 if it is one chain, as a dense one is.
+
+    Each segment is an ascending fp32 chain from zero, and the segments are added left to right. With few rows, decoding
+    needs more threads than a narrow matrix has columns for. Many rows pay for segments with a second accumulator, so a
+    wide matrix has none.
+    """
+    segments = min(depth // _SHORTEST_SEGMENT, _MOST_SEGMENTS)
+    if segments < 2 or columns >= _WIDE_COLUMNS:
+        return 0
+    return ceil_div(depth, segments * _SEGMENT_GRAIN) * _SEGMENT_GRAIN
 
 
 @dataclass(frozen=True)

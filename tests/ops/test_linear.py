@@ -116,7 +116,7 @@ def test_gate_up_gives_the_bytes_of_separate_launches(activation, dtype, device)
 def test_activations_hold_far_from_zero(activation, anywhere):
     x = torch.tensor([[-1e4, 1.0], [-200.0, 1.0], [0.0, 1.0], [200.0, 1.0], [1e15, 1.0]], device=anywhere)
     result = truetile.gate_up(x, *torch.eye(2, device=anywhere).chunk(2), activation=activation)
-    assert torch.allclose(result, x[:, :1].relu(), rtol=1e-6, atol=0)
+    assert torch.allclose(result, x[:, :1].relu() ** (2 if activation == "relu2" else 1), rtol=1e-6, atol=0)
 
 
 def test_a_sum_that_underflows_is_the_same_zero_with_and_without_padding(device):

@@ -88,6 +88,7 @@ def _prefetch(
     stored: Strided,
     first: tl.tensor,
     columns: tl.tensor,
+    start: tl.tensor,
     depth: tl.tensor,
     COLUMNS: tl.constexpr,
     DECODER: tl.constexpr,
@@ -95,6 +96,6 @@ def _prefetch(
     # A lane for each thread of the largest program: a shorter range would repeat across threads, with its requests.
     lanes = tl.arange(0, 256)
     wanted = (lanes < COLUMNS) & (first + lanes < columns)
-    pointers = stored.base + (first + lanes) * stored.row_stride
+    pointers = stored.base + (first + lanes) * stored.row_stride + start
     size = depth * (pointers.dtype.element_ty.primitive_bitwidth // 8)
     prefetch_bytes(pointers, tl.where(wanted, size, 0))

@@ -1,5 +1,6 @@
 """`linear` and `gate_up`: their checks, and the choice between the kernel and the reference."""
 
+import itertools
 import math
 
 import torch
@@ -9,17 +10,21 @@ from truetile.errors import InputError, UnsupportedError
 from truetile.formats.dense import as_weight
 from truetile.formats.weight import Weight
 from truetile.ops.linear import reference
+from truetile.ops.linear.segments import side_by_side
 from truetile.runtime.checks import FLOATS, dtype_name, expect, expect_apart, expect_writable
 from truetile.runtime.device import arch_of
+
+__all__ = ["gate_up", "linear", "side_by_side"]
 
 _LONGEST_SIDE = 2**31 - 2**16  # a row, column or depth index is 32-bit, and a last tile reaches past the end
 
 
 def linear(
     x: torch.Tensor,
-    weight: torch.Tensor | Weight,
+    weight: torch.Tensor | Weight | tuple[torch.Tensor | Weight, ...],
     bias: torch.Tensor | None = None,
     *,
+    activation: str | None = None,
     residual: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
@@ -29,9 +34,16 @@ def linear(
     The product and the bias are summed in float32 and rounded once to `out_dtype`, which is the type of x or float32,
     and defaults to that of `out` or else of x. The residual is added after that rounding, so the result has the bytes
     of `linear(x, weight, bias) + residual`. `out` may be the residual itself.
+
+    An activation, which is one of `gate_up`'s, is applied to the rounded sum and rounded again before the residual.
+    A tuple of weights, in any formats, stands for their rows one after another. Each keeps the bits that it has alone.
     """
-    weight = _check_product(x, "weight", weight)
-    shape, out_dtypes = (*x.shape[:-1], weight.shape[0]), dict.fromkeys((x.dtype, torch.float32))
+    parts = [_check_product(x, "weight", part) for part in (weight if isinstance(weight, tuple) else (weight,))]
+    if not parts:
+        raise InputError("weight is an empty tuple: pass at least one matrix")
+    if activation is not None:
+        _check_activation(activation)
+    shape, out_dtypes = (*x.shape[:-1], sum(part.shape[0] for part in parts)), dict.fromkeys((x.dtype, torch.float32))
     if out_dtype is not None and out_dtype not in out_dtypes:
         raise InputError(f"out_dtype must be {' or '.join(map(dtype_name, out_dtypes))}, and is {out_dtype}")
     if bias is not None:
@@ -45,11 +57,18 @@ def linear(
     if out is not None:
         in_place = residual is not None and _is_same_view(out, residual)
         expect_writable("out", out)
-        expect_apart("out", out, x=x, weight=weight.plain, bias=bias, residual=None if in_place else residual)
-    if (arch := arch_of(x.device)) is None:
-        result = reference.linear(x, weight.decode(), bias, residual, out_dtype)
-        return result if out is None else out.copy_(result)
-    return _launch(arch, x, (weight,), out, out_dtype, bias, residual)
+        expect_apart("out", out, x=x, bias=bias, residual=None if in_place else residual)
+        for part in parts:
+            expect_apart("out", out, weight=part.plain)
+    if len(parts) == 1:
+        return _project(x, parts[0], out, out_dtype, bias, residual, activation)
+    if out is None:
+        out = torch.empty(shape, dtype=out_dtype, device=x.device)
+    for part, end in zip(parts, itertools.accumulate(part.shape[0] for part in parts), strict=True):
+        own = (None if each is None else each[..., end - part.shape[0] : end] for each in (out, bias, residual))
+        own_out, own_bias, own_residual = own
+        _project(x, part, own_out, out_dtype, own_bias, own_residual, activation)
+    return out
 
 
 def gate_up(
@@ -62,13 +81,13 @@ def gate_up(
 ) -> torch.Tensor:
     """`activation(linear(x, gate_weight)) * linear(x, up_weight)` in one launch, with the same roundings.
 
-    The activation is "silu", "gelu" or "gelu_tanh". The two weights have one shape, and may differ in format.
+    The activation is "silu", "gelu", "gelu_tanh" or "relu2", which is the square of ReLU. The two weights have one
+    shape, and may differ in format.
     """
     gate, up = _check_product(x, "gate_weight", gate_weight), _check_product(x, "up_weight", up_weight)
     if gate.shape != up.shape:
         raise InputError(f"up_weight must have the shape of gate_weight, {gate.shape}, and has {up.shape}")
-    if not isinstance(activation, str) or activation not in reference.ACTIVATIONS:
-        raise UnsupportedError(f"activation {activation!r} is not supported: use {', '.join(reference.ACTIVATIONS)}")
+    _check_activation(activation)
     if out is not None:
         expect("out", out, (*x.shape[:-1], gate.shape[0]), x.dtype, x.device)
         expect_writable("out", out)
@@ -88,6 +107,26 @@ def _check_product(x: torch.Tensor, name: str, weight: torch.Tensor | Weight) ->
             f"and has {tuple(x.shape)}: a weight is (outputs, inputs)"
         )
     return weight
+
+
+def _check_activation(activation: str) -> None:
+    if not isinstance(activation, str) or activation not in reference.ACTIVATIONS:
+        raise UnsupportedError(f"activation {activation!r} is not supported: use {', '.join(reference.ACTIVATIONS)}")
+
+
+def _project(
+    x: torch.Tensor,
+    weight: Weight,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    activation: str | None,
+) -> torch.Tensor:
+    if (arch := arch_of(x.device)) is None:
+        result = reference.linear(x, weight.decode(), bias, residual, out_dtype, activation)
+        return result if out is None else out.copy_(result)
+    return _launch(arch, x, (weight,), out, out_dtype, bias, residual, activation)
 
 
 def _is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -10,6 +10,8 @@ import triton.language as tl
 
 from truetile.formats.dense import Strided
 from truetile.formats.language import tile_pointers
+from truetile.ops.linear.partials import Partials, add_partials, fold, leave_partials
+from truetile.ops.linear.rounding import activated, settle
 from truetile.runtime.primitives import await_inputs, overlaps_launches
 
 
@@ -46,6 +48,7 @@ def matmul(
     weight_tiles: tl.tensor_descriptor,
     up_tiles: tl.tensor_descriptor,
     out_tiles: tl.tensor_descriptor,
+    partials: Partials,
     rows: int,
     input_rows: int,
     columns: int,
@@ -58,17 +61,23 @@ def matmul(
 ) -> None:
     """A program owns one tile of the output, over the whole depth. A persistent one owns every `programs`th tile.
 
-    With `up`, `weight` is the gate. What a call does not use is None: the row map, `up`, the bias, the residual and the
-    descriptors, which are separate arguments because a launch cannot nest them in tuples.
+    Under a split plan it owns one segment of a tile's depth, and the last of a tile's programs to end finishes the tile.
+    With `up`, `weight` is the gate. What a call does not use is None: the row map, `up`, the bias, the residual, the
+    partials and the descriptors, which are separate arguments because a launch cannot nest them in tuples.
     """
     sizes = Sizes(rows, input_rows, columns, depth)
+    own, segment = tl.program_id(0), 0
+    if PLAN.split:
+        own, segment = own // FORM.segments, own % FORM.segments
     if PLAN.prefetch_mib > 0 and overlaps_launches():
-        first = _corner(tl.program_id(0), sizes, PLAN)[1].to(tl.int64)
+        first, start = _corner(own, sizes, PLAN)[1].to(tl.int64), segment * FORM.segment_depth
+        if PLAN.split:
+            prefetch_depth = tl.minimum(prefetch_depth, depth - start)
         if DECODER.prefetch is not None:
-            DECODER.prefetch(weight, first, columns, prefetch_depth, PLAN.column_tile, DECODER)
+            DECODER.prefetch(weight, first, columns, start, prefetch_depth, PLAN.column_tile, DECODER)
         if up is not None:
             if UP_DECODER.prefetch is not None:
-                UP_DECODER.prefetch(up, first, columns, prefetch_depth, PLAN.column_tile, UP_DECODER)
+                UP_DECODER.prefetch(up, first, columns, start, prefetch_depth, PLAN.column_tile, UP_DECODER)
     await_inputs()
     sources = (Source(x, x_tiles), Source(weight, weight_tiles), Source(up, up_tiles))
     epilogue = Epilogue(Source(out, out_tiles), bias, residual)
@@ -77,12 +86,18 @@ def matmul(
         # The epilogue counts tiles for itself: sharing the loads' counter would stop the two from overlapping.
         behind = tl.program_id(0)
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            total, up_total = _chain(tile, sources, row_map, sizes, DECODER, UP_DECODER, FORM, PLAN)
+            total, up_total = _product(tile, None, sources, row_map, sizes, DECODER, UP_DECODER, FORM, PLAN)
             _finish(behind, total, up_total, epilogue, sizes, FORM, PLAN)
             behind += tl.num_programs(0)
+    elif PLAN.split:
+        total, up_total = _product(own, segment, sources, row_map, sizes, DECODER, UP_DECODER, FORM, PLAN)
+        live = (tl.arange(0, PLAN.row_tile) < rows - _corner(own, sizes, PLAN)[0])[None, :]
+        if leave_partials(partials, own, segment, total, up_total, live, FORM, PLAN):
+            total, up_total = add_partials(partials, own, live, FORM, PLAN)
+            _finish(own, total, up_total, epilogue, sizes, FORM, PLAN)
     else:
-        total, up_total = _chain(tl.program_id(0), sources, row_map, sizes, DECODER, UP_DECODER, FORM, PLAN)
-        _finish(tl.program_id(0), total, up_total, epilogue, sizes, FORM, PLAN)
+        total, up_total = _product(own, None, sources, row_map, sizes, DECODER, UP_DECODER, FORM, PLAN)
+        _finish(own, total, up_total, epilogue, sizes, FORM, PLAN)
 
 
 @triton.jit
@@ -95,8 +110,9 @@ def _corner(tile: tl.tensor, sizes: Sizes, PLAN: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
-def _chain(
+def _product(
     tile: tl.tensor,
+    segment: tl.tensor,
     sources: tl.tuple,
     row_map: tl.tensor,
     sizes: Sizes,
@@ -105,26 +121,59 @@ def _chain(
     FORM: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One ascending fp32 chain over the depth for each weight. With one weight the second total stays zero."""
     row, column = _corner(tile, sizes, PLAN)
     if row_map is None:
         picked = None
     else:
         listed = row + tl.arange(0, PLAN.row_tile)
         picked = tl.load(row_map + listed, listed < sizes.rows, -1)
+    return chain(row, column, picked, sources, sizes, DECODER, UP_DECODER, FORM, PLAN, segment)
+
+
+@triton.jit
+def chain(
+    row: tl.tensor,
+    column: tl.tensor,
+    picked: tl.tensor,
+    sources: tl.tuple,
+    sizes: Sizes,
+    DECODER: tl.constexpr,
+    UP_DECODER: tl.constexpr,
+    FORM: tl.constexpr,
+    PLAN: tl.constexpr,
+    segment: tl.tensor = None,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each weight's fp32 total over one segment, or over all of them. With one weight the second total stays zero."""
+    FOLDS: tl.constexpr = FORM.segment_depth > 0 and not PLAN.split
+    UP_FOLDS: tl.constexpr = FORM.up_segment_depth > 0 and not PLAN.split
     total = tl.full((PLAN.column_tile, PLAN.row_tile), 0.0, tl.float32)
     up_total = tl.full((PLAN.column_tile, PLAN.row_tile), 0.0, tl.float32)
+    earlier, up_earlier = total, up_total
+    begin, length = 0, sizes.depth
+    if PLAN.split:
+        begin = segment * FORM.segment_depth
+        length = tl.minimum(sizes.depth - begin, FORM.segment_depth)
     # If the loop could be skipped, ptxas would copy the totals after it, and so wait for each wgmma in turn.
-    steps = tl.maximum(tl.cdiv(sizes.depth, PLAN.depth_tile), 1)
+    steps = tl.maximum(tl.cdiv(length, PLAN.depth_tile), 1)
     tl.assume(steps > 0)
-    for step in range(steps):
-        start = step * PLAN.depth_tile
+    for step in range(steps):  # a loop for each segment would drain the pipeline at its end
+        start = begin + step * PLAN.depth_tile
         inputs = _input_tile(sources[0], row, picked, start, sizes, FORM, PLAN).T
         weights = _weight_tile(sources[1], column, start, sizes, DECODER, FORM, PLAN)
-        if FORM.activation is not None:
+        if FORM.paired:
             up_weights = _weight_tile(sources[2], column, start, sizes, UP_DECODER, FORM, PLAN)
             up_total = tl.dot(up_weights, inputs, up_total, input_precision="ieee")
         total = tl.dot(weights, inputs, total, input_precision="ieee")
+        if FOLDS:
+            if (step + 1) % (FORM.segment_depth // PLAN.depth_tile) == 0:
+                earlier, total = fold(earlier, total), tl.full(total.shape, 0.0, tl.float32)
+        if UP_FOLDS:
+            if (step + 1) % (FORM.up_segment_depth // PLAN.depth_tile) == 0:
+                up_earlier, up_total = fold(up_earlier, up_total), tl.full(total.shape, 0.0, tl.float32)
+    if FOLDS:
+        total = fold(earlier, total)
+    if UP_FOLDS:
+        up_total = fold(up_earlier, up_total)
     return total, up_total
 
 
@@ -195,15 +244,11 @@ def _finish(
 ) -> None:
     """The epilogue. It rounds wherever separate launches would, and so gives their bytes."""
     row, column = _corner(tile, sizes, PLAN)
-    dtype: tl.constexpr = epilogue.out.stored.base.dtype.element_ty
-    total = _settle(total)
+    total = settle(total)
     if epilogue.bias is not None:
         pointers = tile_pointers(epilogue.bias, column, 0, PLAN.column_tile, 1, FORM.far)
         total += tl.load(pointers, (tl.arange(0, PLAN.column_tile) < sizes.columns - column)[:, None]).to(tl.float32)
-    if FORM.activation is not None:
-        gate = _activate(_rounded(total, dtype), FORM)
-        total = _rounded(gate, dtype) * _rounded(_settle(up_total), dtype)
-    result = total.to(dtype)
+    result = activated(total, up_total, epilogue.out.stored.base.dtype.element_ty, FORM)
     if PLAN.store_parts == 1:
         _store(result.T, row, column, epilogue, sizes, FORM)
     else:
@@ -228,29 +273,3 @@ def _store(
         epilogue.out.tiles.store([row, column], result)
     else:
         tl.store(tile_pointers(epilogue.out.stored, row, column, ROWS, COLUMNS, FORM.far), result, inside)
-
-
-@triton.jit
-def _settle(total: tl.tensor) -> tl.tensor:
-    """Make a total that underflowed to -0 into +0, as a padded depth step does under some plans only.
-
-    It is an FMA because Triton would fold this sum, or the bias after it, into the dot.
-    """
-    return tl.fma(total, 1.0, 0.0)
-
-
-@triton.jit
-def _rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return values.to(DTYPE).to(tl.float32)
-
-
-@triton.jit
-def _activate(gate: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    if FORM.activation == "gelu":
-        result = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476))
-    elif FORM.activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is the logistic function of 2 u
-        result = gate / (1.0 + tl.exp(-1.5957691216057308 * gate * tl.fma(gate * gate, 0.044715, 1.0)))
-    else:
-        tl.static_assert(FORM.activation == "silu")
-        result = gate / (1.0 + tl.exp(-gate))
-    return result

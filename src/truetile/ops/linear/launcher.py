@@ -1,17 +1,23 @@
-"""Turns tensors into one launch of the matmul kernel."""
+"""Turns tensors into launches of the matmul kernel."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from truetile.arch import Arch
-from truetile.formats.dense import Strided
+from truetile.formats.dense import Dense, Strided
 from truetile.formats.language import has_far_strides, is_aligned
 from truetile.formats.weight import Weight
 from truetile.ops.linear.kernels import matmul
-from truetile.ops.linear.plan import PLANNER, Problem
+from truetile.ops.linear.partials import Partials
+from truetile.ops.linear.plan import PLANNER
+from truetile.ops.linear.segments import segment_depth
+from truetile.ops.linear.tiles import MatmulPlan, Problem, Unpacking
+from truetile.ops.linear.unpacking import unpack
 from truetile.planning import ceil_div, ceil_power_of_two
+from truetile.runtime.counters import counter
 from truetile.runtime.launch import launch
 
 
@@ -22,6 +28,21 @@ class Form:
     activation: str | None
     ragged: bool  # the last depth step is partial
     far: bool  # offsets within a tile of the input or the output need 64 bits
+    paired: bool = False
+    segment_depth: int = 0  # 0 is one chain
+    up_segment_depth: int = 0
+    segments: int = 1  # the programs that share a tile
+
+
+class _Call(NamedTuple):
+    x: torch.Tensor
+    weights: tuple[Weight, ...]
+    out: torch.Tensor
+    bias: torch.Tensor | None
+    residual: torch.Tensor | None
+    activation: str | None
+    row_map: torch.Tensor | None
+    segment_depths: tuple[int, ...]
 
 
 def multiply(
@@ -40,25 +61,76 @@ def multiply(
     Row i of the output comes from row `row_map[i]` of x, and from zeros if x has no such row. The map is contiguous
     int32, and None is the identity. The caller has checked the arguments.
     """
-    (rows, columns), depth = out.shape, x.shape[1]
-    if rows == 0 or columns == 0:
-        return
-    weight, up = weights if len(weights) == 2 else (weights[0], None)
-    matrices = (x, *(each.plain for each in weights))
-    problem = Problem(
+    if out.numel():
+        _run(arch, _Call(x, weights, out, bias, residual, activation, row_map, tuple(map(segment_depth, weights))))
+
+
+def _run(arch: Arch, call: _Call) -> None:
+    problem = _problem(call)
+    plan = PLANNER(problem, arch)
+    if isinstance(plan, Unpacking):
+        _run_unpacked(arch, call, plan)
+    else:
+        assert isinstance(plan, MatmulPlan)
+        _run_tiles(arch, call, problem, plan)
+
+
+def _problem(call: _Call) -> Problem:
+    x, weights, out, _, residual, _, row_map, segment_depths = call
+    (rows, columns), depth, paired = out.shape, x.shape[1], len(weights) == 2
+    matrices = [x, *(each.plain for each in weights if each.plain is not None)]
+    return Problem(
         rows=ceil_power_of_two(rows),
         columns=columns,
         depth=depth,
         element_bytes=x.element_size(),
         out_bytes=out.element_size(),
-        paired=up is not None,
+        paired=paired,
         residual=residual is not None,
-        vectorised=all(matrix is None or _vectorises(matrix) for matrix in matrices),
-        copyable=row_map is None and all(matrix is not None and is_aligned(matrix) for matrix in matrices),
+        vectorised=all(map(_vectorises, matrices)),
+        copyable=row_map is None and all(map(is_aligned, matrices)),
         out_copyable=all(matrix is None or (is_aligned(matrix) and _vectorises(matrix)) for matrix in (out, residual)),
+        packed=len(matrices) <= len(weights),
+        segment_depth=segment_depths[0],
+        up_segment_depth=segment_depths[1] if paired else 0,
     )
-    plan = PLANNER(problem, arch)
-    programs = ceil_div(rows, plan.row_tile) * ceil_div(columns, plan.column_tile)
+
+
+def _run_unpacked(arch: Arch, call: _Call, plan: Unpacking) -> None:
+    """The decoded columns keep the segments of the weight that they came from, and so its bits."""
+    columns, depth = call.weights[0].shape
+    scratch = [call.x.new_empty(min(plan.columns, columns), depth) for each in call.weights if each.plain is None]
+    for first in range(0, columns, plan.columns):
+        run, places, weights = slice(first, first + plan.columns), iter(scratch), []
+        for weight in call.weights:
+            if weight.plain is None:
+                plain = next(places)[: columns - first]
+                unpack(arch, weight, first, plain)
+            else:
+                plain = weight.plain[run]
+            weights.append(Dense(plain))
+        bias, residual = (None if each is None else each[..., run] for each in (call.bias, call.residual))
+        _run(arch, call._replace(weights=tuple(weights), out=call.out[:, run], bias=bias, residual=residual))
+
+
+def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> None:
+    x, weights, out, bias, residual, activation, row_map, _ = call
+    (rows, columns), depth = out.shape, x.shape[1]
+    weight, up = weights if problem.paired else (weights[0], None)
+    tiles = ceil_div(rows, plan.row_tile) * ceil_div(columns, plan.column_tile)
+    form = Form(
+        activation,
+        ragged=depth % plan.depth_tile != 0 or depth == 0,
+        far=has_far_strides(x, bias, residual, out),
+        paired=problem.paired,
+        segment_depth=problem.segment_depth,
+        up_segment_depth=problem.up_segment_depth,
+        segments=problem.segments if plan.split else 1,
+    )
+    programs, partials = tiles * form.segments, None
+    if plan.split:
+        sums = x.new_empty(programs * len(weights) * plan.row_tile * plan.column_tile, dtype=torch.float32)
+        partials = Partials(sums, counter(x.device, tiles))
     launch(
         matmul,
         min(programs, arch.compute_units) if plan.persistent else programs,
@@ -76,6 +148,7 @@ def multiply(
         _tiles(plan.copy_engine, weight.plain, plan.column_tile, plan.depth_tile),
         _tiles(plan.copy_engine, None if up is None else up.plain, plan.column_tile, plan.depth_tile),
         _tiles(plan.copy_out, out, plan.row_tile // plan.store_parts, plan.column_tile),
+        partials,
         rows,
         x.shape[0],
         columns,
@@ -83,7 +156,7 @@ def multiply(
         plan.prefetch_depth(problem),
         weight.decoder,
         up and up.decoder,
-        Form(activation, depth % plan.depth_tile != 0 or depth == 0, has_far_strides(x, bias, residual, out)),
+        form,
         plan,
     )
 

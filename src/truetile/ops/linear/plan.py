@@ -1,14 +1,17 @@
 """How a matmul is launched. Hopper has a table of its own, and every other chip takes the widest tile that fills it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from truetile.arch import Arch, Family
-from truetile.ops.linear import hopper_table
-from truetile.ops.linear.tiles import MatmulPlan, Problem, fit
-from truetile.planning import Evidence, Planner
+from truetile.ops.linear import hopper_table, packed_table
+from truetile.ops.linear.tiles import SCRATCH_BYTES, MatmulPlan, Problem, Unpacking, fit
+from truetile.planning import Evidence, Plan, Planner, ceil_div
 
 FEW_ROWS = 16
+_MOST_SPLIT_ROWS = 128  # beyond this, the partial sums outweigh the weights many times
+_UNPACKED_GRAIN = 256  # columns: every tile divides it
 
 # The waves that a launch should give each compute unit. Few rows wait on memory, and need more of them to hide it.
 _WAVES_FOR_FEW_ROWS, _WAVES_FOR_MANY_ROWS = 16, 4
@@ -46,17 +49,31 @@ _TILES = {
 }
 
 
-def candidates(problem: Problem, arch: Arch) -> list[MatmulPlan]:
+def candidates(problem: Problem, arch: Arch) -> Sequence[Plan]:
+    if problem.packed:
+        plans = [*tiles_for(problem, arch), *_split_tiles(problem, arch)]
+        if _has_table(problem, arch):
+            search = _for_rows(packed_table.HOPPER_SEARCH, problem)
+            plans += (fit(replace(plan, split=_can_split(problem)), problem, arch) for plan in search)
+        return [*dict.fromkeys(plans), *_unpackings(problem)]
     if _has_table(problem, arch):
-        search = next(plans for most_rows, plans in hopper_table.SEARCH.items() if problem.rows <= most_rows)
-        plans = [choice.plan for choice in _choices(problem)] + list(search)
+        plans = [*(choice.plan for choice in _choices(problem)), *_for_rows(hopper_table.SEARCH, problem)]
+        return list(dict.fromkeys(fit(plan, problem, arch) for plan in plans))
+    return tiles_for(problem, arch)
+
+
+def tiles_for(problem: Problem, arch: Arch, split: bool = False) -> list[MatmulPlan]:
+    """The tiles that `pick_tile` chooses among, narrowest first."""
+    if _has_table(problem, arch):
+        plans = _for_rows(packed_table.HOPPER, problem)
     else:
-        few, many = _SCALAR if problem.element_bytes == 4 else _TILES[arch.family]
+        tables = _TILES | packed_table.TILES if problem.packed else _TILES
+        few, many = _SCALAR if problem.element_bytes == 4 else tables[arch.family]
         plans = [
             MatmulPlan(row_tile=rows, column_tile=columns, depth_tile=depth, warps=warps, stages=stages)
             for rows, columns, depth, warps, stages in (few if problem.rows <= FEW_ROWS else many)
         ]
-    return list(dict.fromkeys(fit(plan, problem, arch) for plan in plans))
+    return list(dict.fromkeys(fit(replace(plan, split=split), problem, arch) for plan in plans))
 
 
 def pick_tile(plans: Sequence[MatmulPlan], problem: Problem, arch: Arch) -> MatmulPlan:
@@ -68,18 +85,52 @@ def pick_tile(plans: Sequence[MatmulPlan], problem: Problem, arch: Arch) -> Matm
         return replace(plans[0], why=why, evidence=evidence)
     waves = (_WAVES_FOR_FEW_ROWS if few else _WAVES_FOR_MANY_ROWS) * arch.compute_units
     for plan in reversed(plans):
-        tiles = plan.tiles(problem)
-        if tiles >= arch.compute_units and tiles * plan.warps >= waves:
+        programs = plan.programs(problem)
+        if programs >= arch.compute_units and programs * plan.warps >= waves:
             return replace(plan, why=f"the widest tile that still launches {waves:,} waves", evidence=evidence)
     return replace(plans[0], why=f"no tile launches {waves:,} waves, so the narrowest", evidence=evidence)
 
 
-def rule(problem: Problem, arch: Arch) -> MatmulPlan:
+def rule(problem: Problem, arch: Arch) -> Plan:
+    if problem.packed:
+        return _packed_rule(problem, arch)
     if not _has_table(problem, arch):
-        return pick_tile(candidates(problem, arch), problem, arch)
+        return pick_tile(tiles_for(problem, arch), problem, arch)
     fitted = ((choice, fit(choice.plan, problem, arch)) for choice in _choices(problem))
     choice, plan = next((c, plan) for c, plan in fitted if plan.tiles(problem) >= c.least_fill * arch.compute_units)
     return replace(plan, why=choice.why, evidence=hopper_table.EVIDENCE)
+
+
+def _packed_rule(problem: Problem, arch: Arch) -> Plan:
+    if _has_table(problem, arch) and problem.rows >= packed_table.HOPPER_UNPACKS_FROM:
+        for plan in _unpackings(problem):
+            return replace(plan, why="with so many rows, decoding the weights once costs less than once a row tile")
+    folded, split = tiles_for(problem, arch), _split_tiles(problem, arch)
+    if split and (problem.rows <= FEW_ROWS or 4 * folded[0].programs(problem) < 3 * arch.compute_units):
+        plan = pick_tile(split, problem, arch)
+        return replace(plan, why=f"{problem.segments} segments side by side fill the chip better; {plan.why}")
+    return pick_tile(folded, problem, arch)
+
+
+def _can_split(problem: Problem) -> bool:
+    return problem.segments > 1 and problem.rows <= _MOST_SPLIT_ROWS
+
+
+def _split_tiles(problem: Problem, arch: Arch) -> list[MatmulPlan]:
+    return tiles_for(problem, arch, split=True) if _can_split(problem) else []
+
+
+def _unpackings(problem: Problem) -> list[Unpacking]:
+    """The fewest equal runs of columns that each fit the scratch, if there are enough rows to think of it."""
+    most = SCRATCH_BYTES // (problem.weights * max(problem.depth, 1) * problem.element_bytes * _UNPACKED_GRAIN)
+    if problem.rows <= _MOST_SPLIT_ROWS or most == 0:
+        return []
+    grains = ceil_div(problem.columns, _UNPACKED_GRAIN)
+    return [Unpacking(warps=4, columns=ceil_div(grains, ceil_div(grains, most)) * _UNPACKED_GRAIN)]
+
+
+def _for_rows(table: Mapping[Any, Sequence[MatmulPlan]], problem: Problem) -> Sequence[MatmulPlan]:
+    return next(plans for most_rows, plans in table.items() if problem.rows <= most_rows)
 
 
 def _has_table(problem: Problem, arch: Arch) -> bool:

@@ -10,6 +10,7 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: functional.relu(x).square_(),
 }
 _WIDENED_ELEMENTS = 2**18  # a megabyte of float32, which stays in a CPU's cache
 
@@ -20,8 +21,9 @@ def linear(
     bias: torch.Tensor | None = None,
     residual: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    activation: str | None = None,
 ) -> torch.Tensor:
-    """x weight^T + bias, rounded once to `out_dtype`, and then the residual added."""
+    """x weight^T + bias, rounded once to `out_dtype`, then activated, and then the residual added."""
     if out_dtype in (None, x.dtype):
         result = functional.linear(x, weight, bias)
     else:
@@ -30,6 +32,8 @@ def linear(
         result = torch.cat([functional.linear(wide, block.to(out_dtype)) for block in blocks], -1)
         if bias is not None:
             result += bias
+    if activation is not None:
+        result = ACTIVATIONS[activation](result)
     return result if residual is None else result.add_(residual)
 
 

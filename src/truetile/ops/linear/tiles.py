@@ -1,5 +1,6 @@
 """A matmul's problem and plan, and how a tile from a table is cut down to suit a problem and a chip."""
 
+import math
 from dataclasses import dataclass, replace
 
 from truetile.arch import KIB, Arch, Family
@@ -7,7 +8,10 @@ from truetile.planning import Plan, ceil_div, ceil_power_of_two
 
 _BAND_ROWS = 2048  # with large tiles, the programs that run at once then cover a square of the output
 _SHORTEST_STEP = 64  # below this, the depth step could make AMD's compiler pick another 16-bit matrix instruction
+PACKED_STEP = 128  # a shorter step loads only part of each packed word
+_PACKED_BLOCK = 256
 _BARRIER_BYTES = KIB
+SCRATCH_BYTES = 128 * KIB * KIB  # the most that one call holds of decoded weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +24,22 @@ class Problem:
     paired: bool = False  # gate and up: two weights and two accumulators
     residual: bool = False
     vectorised: bool = True  # pointer loads of the input and the weights can move 16 bytes at a time
-    copyable: bool = True  # the input and the weights are plain, aligned matrices, which a copy engine can fetch
+    copyable: bool = True  # the input and every plain weight are aligned matrices, which a copy engine can fetch
     out_copyable: bool = True  # and so are the output and the residual
+    packed: bool = False  # some weight needs a decoder
+    segment_depth: int = 0  # from the numerics; 0 is one chain
+    up_segment_depth: int = 0
 
     @property
     def weights(self) -> int:
         return 2 if self.paired else 1
+
+    @property
+    def segments(self) -> int:
+        """How many programs can share a tile's depth. The halves of a pair must agree on where segments end."""
+        if self.segment_depth == 0 or (self.paired and self.up_segment_depth != self.segment_depth):
+            return 1
+        return ceil_div(self.depth, self.segment_depth)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +51,7 @@ class MatmulPlan(Plan):
     copy_out: bool = False  # and leave by it
     persistent: bool = False  # one program a compute unit, whose next loads overlap its epilogue
     prefetch_mib: int = 0  # how much of the weights is asked into L2 while the kernel before this one ends
+    split: bool = False  # each segment of the depth has a program of its own, where otherwise one folds them all
 
     @property
     def band(self) -> int:
@@ -51,10 +66,20 @@ class MatmulPlan(Plan):
     def tiles(self, problem: Problem) -> int:
         return ceil_div(problem.rows, self.row_tile) * ceil_div(problem.columns, self.column_tile)
 
+    def programs(self, problem: Problem) -> int:
+        return self.tiles(problem) * (problem.segments if self.split else 1)
+
+    def totals(self, problem: Problem) -> int:
+        """How many accumulators a program holds."""
+        folds = 0 if self.split else (problem.segment_depth > 0) + (problem.up_segment_depth > 0)
+        return problem.weights + folds
+
     def prefetch_depth(self, problem: Problem) -> int:
-        """How much of each column's depth the prefetch covers."""
-        step_bytes = problem.weights * problem.columns * _SHORTEST_STEP * problem.element_bytes
-        return min(ceil_div(self.prefetch_mib * KIB * KIB, step_bytes) * _SHORTEST_STEP, problem.depth)
+        """How much of a program's depth the prefetch covers. A packed weight counts as four bits."""
+        step = _PACKED_BLOCK if problem.packed else _SHORTEST_STEP
+        step_bytes = problem.weights * problem.columns * (step // 2 if problem.packed else step * problem.element_bytes)
+        parts, depth = (problem.segments, problem.segment_depth) if self.split else (1, problem.depth)
+        return min(ceil_div(self.prefetch_mib * KIB * KIB, step_bytes * parts) * step, depth)
 
     def shared_bytes(self, problem: Problem, arch: Arch) -> int:
         """An upper bound on the shared memory that the compiler takes for dense weights."""
@@ -66,6 +91,13 @@ class MatmulPlan(Plan):
         return max(loads + loads // 8 if arch.shared_bytes > 64 * KIB else max(loads - step, step), store)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Unpacking(Plan):
+    """Decode the weights into scratch, some columns at a time, and multiply those under a dense plan."""
+
+    columns: int
+
+
 def fit(plan: MatmulPlan, problem: Problem, arch: Arch) -> MatmulPlan:
     """`plan` without what the problem cannot use or the chip cannot hold."""
     # Only mma.sync takes 8 rows, and a tile of 64 columns or more is meant for the wider instructions.
@@ -74,13 +106,16 @@ def fit(plan: MatmulPlan, problem: Problem, arch: Arch) -> MatmulPlan:
     copy_engine = plan.copy_engine and arch.copy_engine and problem.copyable
     if not (copy_engine or problem.vectorised):  # each element then needs registers for its address
         rows, columns, depth = min(rows, 32), min(columns, 64), min(depth, _SHORTEST_STEP)
-    if problem.paired and depth > _SHORTEST_STEP:  # the same bytes are then in flight as for one weight
+    # A pair then has the same bytes in flight as one weight.
+    if problem.paired and depth > (PACKED_STEP if problem.packed else _SHORTEST_STEP):
         depth //= 2
-    while problem.weights * rows * columns > _most_totals(problem, arch) * plan.warps * arch.wave:
+    if segment_depth := problem.segment_depth or problem.up_segment_depth:
+        depth = math.gcd(depth, segment_depth)
+    while plan.totals(problem) * rows * columns > _most_totals(problem, arch) * plan.warps * arch.wave:
         rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
     copy_out = plan.copy_out and copy_engine and problem.out_copyable
     # An fp32 tile leaves a persistent program too few stages, and with two totals ptxas waits for each wgmma in turn.
-    persistent = plan.persistent and copy_out and problem.out_bytes == 2 and not problem.paired
+    persistent = plan.persistent and copy_out and problem.out_bytes == 2 and plan.totals(problem) == 1
     if persistent and problem.residual:  # there is no room for both the residual's change of layout and a TMA buffer
         copy_out = False
     plan = replace(

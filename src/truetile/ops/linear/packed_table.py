@@ -1,0 +1,52 @@
+"""The 16-bit tiles for packed weights.
+
+A warp decodes 16 columns of its own, straight into the matrix instruction's operand, and so a tile has a warp for each
+16 columns. Every row tile decodes its weights again, which makes long row tiles worth more than with dense weights.
+"""
+
+from truetile.arch import Family
+from truetile.ops.linear.tiles import MatmulPlan
+
+_ANY = float("inf")
+
+# (row tile, column tile, depth step, warps, stages), from narrowest to widest: for few rows, and then for many.
+_RDNA = (
+    ((16, 16, 128, 1, 2), (16, 32, 128, 2, 2), (16, 64, 128, 4, 2), (16, 128, 128, 8, 2)),
+    ((32, 64, 64, 4, 2), (64, 64, 64, 4, 2), (64, 128, 64, 8, 2)),
+)
+TILES = {
+    Family.CDNA: (
+        ((16, 16, 128, 1, 2), (16, 32, 128, 2, 2), (16, 64, 128, 4, 2), (16, 128, 128, 8, 2)),
+        ((32, 64, 128, 4, 2), (64, 64, 128, 4, 2), (128, 64, 128, 4, 2), (128, 128, 128, 8, 2)),
+    ),
+    Family.RDNA: _RDNA,
+    Family.GFX125: _RDNA,
+    Family.AMPERE: (
+        ((16, 16, 128, 1, 4), (16, 32, 128, 2, 4), (16, 64, 128, 4, 4), (16, 128, 128, 8, 4)),
+        ((32, 64, 128, 4, 3), (64, 64, 128, 4, 3), (64, 128, 128, 8, 3)),
+    ),
+}
+
+
+def _tile(rows: int, columns: int, depth: int, stages: int, prefetch_mib: int = 0) -> MatmulPlan:
+    return MatmulPlan(
+        row_tile=rows,
+        column_tile=columns,
+        depth_tile=depth,
+        warps=columns // 16,
+        stages=stages,
+        copy_engine=rows >= 64,
+        prefetch_mib=prefetch_mib,
+    )
+
+
+# By the most rows that they suit, from narrowest to widest.
+HOPPER = {
+    16: (_tile(16, 16, 128, 5, 16), _tile(16, 32, 128, 5, 16), _tile(16, 64, 128, 5, 16), _tile(16, 128, 128, 4, 16)),
+    _ANY: (_tile(64, 64, 128, 4, 16), _tile(128, 64, 128, 3), _tile(256, 128, 128, 3)),
+}
+HOPPER_SEARCH = {
+    16: (_tile(16, 32, 256, 4, 16), _tile(16, 64, 256, 3, 16), _tile(16, 64, 128, 5)),
+    _ANY: (_tile(128, 128, 128, 3),),
+}
+HOPPER_UNPACKS_FROM = 2048  # rows
