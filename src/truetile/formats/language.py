@@ -11,15 +11,17 @@ import torch
 
 try:
     import triton.language as tl
-    from triton import jit
+    from triton import constexpr_function, jit
 except ImportError:
     tl = None
 
     def jit(function: Any) -> Any:
         return function
 
+    constexpr_function = jit
 
-__all__ = ["has_far_strides", "is_aligned", "jit", "prefetch_bytes", "tile_pointers", "tl"]
+
+__all__ = ["constexpr_function", "jit", "tl"]
 
 LONGEST_TILE_SIDE = 1024
 
@@ -58,3 +60,31 @@ def prefetch_bytes(pointers: tl.tensor, sizes: tl.tensor) -> None:
         is_pure=False,
         pack=1,
     )
+
+
+@jit
+def halves(words: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high half of each word, as floats of 16 bits."""
+    return words.to(tl.int16).to(DTYPE, bitcast=True), (words >> 16).to(tl.int16).to(DTYPE, bitcast=True)
+
+
+@jit
+def unpair(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The halves of each word, along a new last axis."""
+    low, high = halves(words, DTYPE)
+    return tl.join(low, high)
+
+
+@jit
+def interleave(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    """Alternate two tensors along the last of their three axes. Both stay in the thread that holds them."""
+    return tl.reshape(tl.join(even, odd), (even.shape[0], even.shape[1], 2 * even.shape[2]))
+
+
+@jit
+def repeat(entries: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    """Repeat each entry along the last of three axes, until that has LENGTH."""
+    for _ in tl.static_range(5):
+        if entries.shape[2] < LENGTH:
+            entries = interleave(entries, entries)
+    return entries

@@ -25,7 +25,7 @@ class Decoder:
 
     def __post_init__(self) -> None:
         # The repr keys Triton's disk cache, so it must change whenever a device function does.
-        functions = [function for function in (self.tile, self.prefetch) if function is not None]
+        functions = [function for function in vars(self).values() if callable(function)]
         keys = tuple(getattr(function, "cache_key", None) or str(id(function)) for function in functions)
         object.__setattr__(self, "source", keys)
 

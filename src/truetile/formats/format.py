@@ -1,0 +1,74 @@
+"""A quantised format as data: a weight is `level(code) * scale + offset` in float32, rounded once more for use."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from truetile.formats.slabs import Field, Layout
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """How scale fields become float32 scales and offsets, in PyTorch and on the device.
+
+    `reference(*fields)` gets int32 [rows, entries] and `device(fields)` a tuple of int32 [..., entries]. Both return the
+    scales and the offsets, one for each entry of the first field, and None for the offsets if there are none.
+    """
+
+    fields: tuple[Field, ...]
+    reference: Callable[..., tuple[torch.Tensor, torch.Tensor | None]]
+    device: Any
+    narrow_type: torch.dtype | None = None  # set if the one field is a scale, and above it any offset, of this type
+    exact: bool = True  # a level times a scale is a float32, so an FMA changes nothing
+
+
+@dataclass(frozen=True)
+class Levels:
+    """What each code stands for. `device(pairs)` turns int32 pairs of codes into float32, with a last axis of two."""
+
+    table: tuple[int, ...]
+    device: Any
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    bits: int
+    scaling: Scaling = field(repr=False, compare=False)
+    zero: int = 0  # without `levels`, a code stands for itself less this, which is 0 or a power of two
+    levels: Levels | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.bits, self.scaling.fields)
+
+    @property
+    def block(self) -> int:
+        """The depth is a multiple of this."""
+        return max(field.span for field in self.scaling.fields)
+
+    def decode(self, codes: torch.Tensor, *fields: torch.Tensor) -> torch.Tensor:
+        """The float32 weights, with the roundings of the format's own library."""
+        if self.levels is None:
+            levels = codes.float().sub_(self.zero)
+        else:
+            levels = torch.tensor(self.levels.table, dtype=torch.float32, device=codes.device)[codes]
+        scales, offsets = self.scaling.reference(*fields)
+        weights = levels.unflatten(1, (scales.shape[1], self.scaling.fields[0].span)).mul_(scales[..., None])
+        return (weights if offsets is None else weights.add_(offsets[..., None])).flatten(1)
+
+    def rounds_alike(self, dtype: torch.dtype, *fields: torch.Tensor) -> torch.Tensor | bool:
+        """Whether one FMA in `dtype` is sure to give what rounding the float32 result would."""
+        precision = 8 if dtype is torch.bfloat16 else 11
+        if dtype is not self.scaling.narrow_type or self.levels is not None or self.bits >= precision:
+            return False
+        scales, offsets = self.scaling.reference(*fields)
+        if offsets is None:
+            return True
+        scales, offsets = scales.abs(), offsets.abs()
+        products, smaller = scales * 2**self.bits, torch.minimum(scales, offsets)
+        exact = (smaller == 0) | (products + offsets <= smaller * 2 ** (24 - precision))
+        return (exact | (products * 2 ** (precision + 3) <= offsets)).all()  # or else the offset is the result

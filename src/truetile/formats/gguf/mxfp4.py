@@ -1,0 +1,35 @@
+"""MXFP4: 32 floats of 4 bits, and a power of two. As in GGUF, the levels are doubled and the scale is halved."""
+
+from __future__ import annotations
+
+import torch
+
+from truetile.formats.format import Format, Levels, Scaling
+from truetile.formats.gguf.blocks import Quantised, unpack
+from truetile.formats.language import jit, tl, unpair
+from truetile.formats.slabs import Field
+
+
+@jit
+def _levels(pairs: tl.tensor) -> tl.tensor:
+    """A code's exponent and mantissa, set beside a float16's binary point, are the level times 2^-15."""
+    return unpair((pairs & 0x70007) << 9 | (pairs & 0x80008) << 12, tl.float16).to(tl.float32) * 32768.0
+
+
+@jit
+def _scales(fields: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    exponents = fields[0]
+    return tl.where(exponents < 2, (exponents + 1) << 21, (exponents - 1) << 23).to(tl.float32, bitcast=True), None
+
+
+def _reference_scales(exponents: torch.Tensor) -> tuple[torch.Tensor, None]:
+    return torch.where(exponents < 2, (exponents + 1) << 21, (exponents - 1) << 23).view(torch.float32), None
+
+
+def _split(exponent: torch.Tensor, codes: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return unpack(codes, 4, 16), exponent
+
+
+_LEVELS = Levels((0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12), _levels)
+_SCALING = Scaling((Field(8, 32),), _reference_scales, _scales)
+TYPE = Quantised(Format("MXFP4", 4, _SCALING, levels=_LEVELS), (1, 16), _split)

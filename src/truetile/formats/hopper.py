@@ -1,0 +1,65 @@
+"""Slabs for Gluon kernels: a thread loads its words straight into registers, and decodes them where they are."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from truetile.formats.expansion import expand, field_of
+from truetile.formats.tiles import run_pointers
+
+
+@gluon.constexpr_function
+def _word_layout(columns: int, words: int, warps: int) -> Any:
+    """[column, lane, word], held as the matrix instruction holds its A operand when the warps lie along the columns."""
+
+    def steps(first: int, end: int) -> list[int]:
+        return [1 << bit for bit in range(first.bit_length() - 1, end.bit_length() - 1)]
+
+    registers = [[0, 0, step] for step in steps(1, words)] + [[step, 0, 0] for step in [8, *steps(16 * warps, columns)]]
+    lanes = [[0, 1, 0], [0, 2, 0], [1, 0, 0], [2, 0, 0], [4, 0, 0]]
+    bands = [[step, 0, 0] for step in steps(16, 16 * warps)]
+    return gl.DistributedLinearLayout(registers, lanes, bands, [], [columns, 4, words])
+
+
+@gluon.jit
+def fetch(
+    stored: gl.tuple,
+    first: gl.tensor,
+    columns: gl.tensor,
+    slab: gl.tensor,
+    COLUMNS: gl.constexpr,
+    DECODER: gl.constexpr,
+) -> gl.tuple:
+    """The words of one slab, which must exist, for the columns from `first` on. Those past `columns` decode to zeros."""
+    words = ()
+    for index in gl.static_range(DECODER.fields):
+        words += (_fetch_field(stored, first, columns, slab, COLUMNS, index, DECODER),)  # type: ignore[assignment]
+    return words
+
+
+@gluon.jit
+def _fetch_field(
+    stored: gl.tuple,
+    first: gl.tensor,
+    columns: gl.tensor,
+    slab: gl.tensor,
+    COLUMNS: gl.constexpr,
+    INDEX: gl.constexpr,
+    DECODER: gl.constexpr,
+) -> gl.tensor:
+    FIELD: gl.constexpr = field_of(DECODER, INDEX)
+    LAYOUT: gl.constexpr = _word_layout(COLUMNS, FIELD.run_words, gl.num_warps())
+    down = gl.arange(0, COLUMNS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
+    lane = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
+    word = gl.arange(0, FIELD.run_words, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
+    pointers = run_pointers(stored, down.to(gl.int64) + first, slab * 128, INDEX, DECODER)
+    across = lane * (FIELD.run_words if FIELD.lanes == 4 else 0) + word
+    return gl.load(pointers + across, down < (columns - first).to(gl.int32), 0)
+
+
+@gluon.jit
+def decode(words: gl.tuple, LAYOUT: gl.constexpr, DECODER: gl.constexpr) -> gl.tensor:
+    """What `fetch` gave, as the [columns, 128] A operand of LAYOUT."""
+    weights = gl.permute(expand(words, 16, DECODER), (0, 2, 1, 3))
+    return gl.convert_layout(gl.reshape(weights, (weights.shape[0], 128)), LAYOUT, assert_trivial=True)

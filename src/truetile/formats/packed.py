@@ -1,0 +1,107 @@
+"""A quantised matrix in slabs, of any format."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from truetile.errors import InputError
+from truetile.formats.format import Format
+from truetile.formats.language import tl
+from truetile.formats.slabs import BAND_ROWS
+from truetile.formats.tiles import decoder_of
+from truetile.formats.weight import Decoder, Weight
+from truetile.runtime.checks import FLOATS, dtype_name
+
+# How many weights are repacked or decoded at a time. A CPU's slice stays in its cache, and a GPU's hides the launches.
+_CPU_SLICE, _GPU_SLICE = 2**18, 2**23
+
+# Decoding costs a CPU far more than a product with one row does, so it keeps this much of what it has decoded.
+KEPT_BYTES = 4 * 2**30
+_kept: weakref.WeakKeyDictionary[Packed, torch.Tensor] = weakref.WeakKeyDictionary()
+
+
+class Slabs(NamedTuple):
+    """A packed matrix as a kernel sees it."""
+
+    words: tl.tensor  # a torch tensor on the host
+    band_stride: int
+
+
+class Packed(Weight):
+    """A matrix of `format`. A new one holds zeros."""
+
+    def __init__(self, format: Format, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> None:
+        check_activation_type(dtype)
+        if shape[1] % format.block:
+            raise InputError(
+                f"the depth of a {format.name} matrix must be a multiple of {format.block}, not {shape[1]}"
+            )
+        self.words = torch.zeros(format.layout.shape(*shape), dtype=torch.int32, device=device)
+        self.format, self.shape, self.dtype, self.device = format, shape, dtype, self.words.device
+        self.narrow = True  # 16-bit arithmetic decodes every row written so far to the same values as float32
+
+    @property
+    def nbytes(self) -> int:
+        return self.words.nbytes
+
+    @property
+    def stored(self) -> Slabs:
+        return Slabs(self.words, self.words.shape[1] * self.words.shape[2])
+
+    @property
+    def decoder(self) -> Decoder:
+        return decoder_of(self.format, self.dtype, self.narrow and self.dtype is self.format.scaling.narrow_type)
+
+    def fill(self, split: Callable[[slice], Sequence[torch.Tensor]]) -> Packed:
+        """Write every row, a slice at a time. `split` gives those rows' unsigned codes, and then their scale fields."""
+        _kept.pop(self, None)
+        narrow: torch.Tensor | bool = True
+        for part, rows in self._slices(torch.arange(self.shape[0], device=self.device)):
+            codes, *scales = split(part)
+            self.format.layout.write(self.words, rows, codes, *scales)
+            narrow = narrow & self.format.rounds_alike(self.dtype, *scales)
+        self.narrow = bool(narrow)
+        return self
+
+    def place(self, first: int, part: Packed) -> None:
+        """Copy a matrix of the same format and depth to the rows from `first` on."""
+        _kept.pop(self, None)
+        if first % BAND_ROWS == 0 and part.shape[0] % BAND_ROWS == 0:
+            self.words[first // BAND_ROWS :][: len(part.words)] = part.words
+        else:
+            for _, rows in self._slices(torch.arange(part.shape[0], device=self.device)):
+                self.format.layout.copy(part.words, rows, self.words, rows + first)
+        self.narrow &= part.narrow
+
+    def decode(self, rows: torch.Tensor | None = None) -> torch.Tensor:
+        whole = _kept.get(self)
+        if whole is None:
+            size = self.shape[0] * self.shape[1] * self.dtype.itemsize
+            keep = self.device.type == "cpu" and size + sum(kept.nbytes for kept in _kept.values()) <= KEPT_BYTES
+            if rows is not None and not keep:
+                return self._decode(rows)
+            whole = self._decode(torch.arange(self.shape[0], device=self.device))
+            if keep:
+                _kept[self] = whole
+        return whole if rows is None else whole.index_select(0, rows)
+
+    def _decode(self, rows: torch.Tensor) -> torch.Tensor:
+        result = torch.empty(len(rows), self.shape[1], dtype=self.dtype, device=self.device)
+        for part, listed in self._slices(rows):
+            result[part] = self.format.decode(*self.format.layout.read(self.words, listed, self.shape[1]))
+        return result
+
+    def _slices(self, rows: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+        if self.shape[1]:
+            step = max((_CPU_SLICE if self.device.type == "cpu" else _GPU_SLICE) // self.shape[1], 1)
+            for start in range(0, len(rows), step):
+                yield slice(start, start + step), rows[start : start + step]
+
+
+def check_activation_type(dtype: torch.dtype) -> None:
+    if dtype not in FLOATS:
+        raise InputError(f"dtype must be {' or '.join(map(dtype_name, FLOATS))}, and is {dtype}")
