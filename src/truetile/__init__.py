@@ -18,6 +18,8 @@ _HOMES = {
     "embed": "ops.embed.api",
     "gate_up": "ops.linear.api",
     "linear": "ops.linear.api",
+    "moe": "ops.moe.api",
+    "moe_experts": "ops.moe.api",
     "rms_norm": "ops.norm.api",
     "add_rms_norm": "ops.norm.api",
     "Rope": "ops.rope.api",

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from truetile.errors import CheckpointError, UnsupportedError
+from truetile.models.rotation import DividedRope
+from truetile.ops.moe.plan import MOST_EXPERTS, MOST_SLOTS
 from truetile.ops.rope.api import Rope
 
 Settings = Mapping[str, Any]
@@ -164,6 +166,7 @@ _HONOURED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "mlp_bias": (False,),
     "rope_interleaved": (False,),
+    "rope_traditional": (False,),
     "is_causal": (True,),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
@@ -172,7 +175,6 @@ _HONOURED: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({},),
 }
 _MOST_LAYERS, _WIDEST_HEAD = 1024, 512
-MOST_EXPERTS, MOST_SLOTS = 1024, 32
 
 
 def describe(settings: Settings) -> ModelConfig:
@@ -200,6 +202,8 @@ def describe(settings: Settings) -> ModelConfig:
         _malformed("head_dim", head_size, f"even and at most {_WIDEST_HEAD}")
     layers = _count(settings, "num_hidden_layers", most=_MOST_LAYERS)
     rope, context = _rope(settings, head_size)
+    if (divisors := settings.get("rope_freqs")) is not None:
+        rope = _divided(rope, divisors)
     biased = family.qkv_bias is None and _flag(settings, "attention_bias")
     return ModelConfig(
         family=str(name),
@@ -250,6 +254,13 @@ def _rope(settings: Settings, head_size: int) -> tuple[Rope, int]:
             factor = _positive(f"{key}.factor", scaling.setdefault("factor", context / scaling[trained]))
             context = max(context, int(min(factor * scaling[trained], 2**31 - 1)))
     return Rope(head_size, base, scaling={"rope_type": kind, **scaling}), context
+
+
+def _divided(rope: Rope, divisors: Any) -> Rope:
+    if not isinstance(divisors, list) or len(divisors) != len(rope.frequencies):
+        _malformed("rope_freqs", divisors, f"a list of {len(rope.frequencies)} numbers")
+    checked = tuple(_positive("rope_freqs", divisor) for divisor in divisors)
+    return DividedRope(rope.rotary_size, rope.base, scaling=rope.scaling, divisors=checked)
 
 
 def _count(settings: Settings, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:

@@ -22,6 +22,23 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_theta": 1e6,
         "dtype": "bfloat16",
     },
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1e6,
+        "dtype": "bfloat16",
+    },
 }
 
 
@@ -37,8 +54,8 @@ def random_weights(config: ModelConfig, dtype: torch.dtype, device: torch.device
     generator = torch.Generator(device).manual_seed(seed)
 
     def draw(name: str, place: torch.Tensor) -> None:
-        if place.ndim == 2:
-            place.normal_(0.0, place.shape[1] ** -0.5, generator=generator)
+        if place.ndim >= 2:
+            place.normal_(0.0, place.shape[-1] ** -0.5, generator=generator)
         else:
             place.normal_(1.0 if "norm" in name else 0.0, 0.1, generator=generator)
 
