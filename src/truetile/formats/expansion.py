@@ -12,6 +12,11 @@ from truetile.runtime.device import INTERPRETING
 
 
 @constexpr_function
+def field_count(decoder: Any) -> int:
+    return len(decoder.layout.fields)
+
+
+@constexpr_function
 def field_of(decoder: Any, index: int) -> Any:
     return decoder.layout.fields[index]
 
@@ -26,11 +31,12 @@ def nvidia_generation() -> int:
 @jit
 def expand(words: tl.tuple, PAIRS: tl.constexpr, DECODER: tl.constexpr) -> tl.tensor:
     """The first PAIRS pairs of weights in each field's words, as [any, any, PAIRS, 2] in the activation type."""
+    PLANES: tl.constexpr = DECODER.planes
     pairs = _entries(words[0], PAIRS, field_of(DECODER, 0))
-    if DECODER.planes == 2:
+    if PLANES == 2:
         pairs |= _entries(words[1], PAIRS, field_of(DECODER, 1)) << field_of(DECODER, 0).bits
     fields = ()
-    for index in tl.static_range(DECODER.planes, DECODER.fields):
+    for index in tl.static_range(PLANES, field_count(DECODER)):
         fields += (_entries(words[index], PAIRS, field_of(DECODER, index)),)  # type: ignore[assignment]
     if DECODER.narrow and nvidia_generation() > 0:
         weights = _in_16_bits(pairs, fields[0], DECODER)  # type: ignore[misc]
@@ -54,7 +60,8 @@ def _entries(words: tl.tensor, PAIRS: tl.constexpr, FIELD: tl.constexpr) -> tl.t
 @jit
 def _in_32_bits(pairs: tl.tensor, fields: tl.tuple, DECODER: tl.constexpr) -> tl.tensor:
     PAIRS: tl.constexpr = pairs.shape[2]
-    scales, offsets = DECODER.scaling(fields)
+    scaling = DECODER.scaling(fields)
+    scales, offsets = scaling[0], scaling[1] if len(scaling) == 2 else None
     if DECODER.levels is not None:
         levels = DECODER.levels(pairs)
     else:

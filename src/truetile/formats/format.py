@@ -14,12 +14,12 @@ from truetile.formats.slabs import Field, Layout
 class Scaling:
     """How scale fields become float32 scales and offsets, in PyTorch and on the device.
 
-    `reference(*fields)` gets int32 [rows, entries] and `device(fields)` a tuple of int32 [..., entries]. Both return the
-    scales and the offsets, one for each entry of the first field, and None for the offsets if there are none.
+    `reference(*fields)` gets int32 [rows, entries] and `device(fields)` a tuple of int32 [..., entries]. Both return
+    a tuple of the scales and then any offsets, one for each entry of the first field.
     """
 
     fields: tuple[Field, ...]
-    reference: Callable[..., tuple[torch.Tensor, torch.Tensor | None]]
+    reference: Callable[..., tuple[torch.Tensor, ...]]
     device: Any
     narrow_type: torch.dtype | None = None  # set if the one field is a scale, and above it any offset, of this type
     exact: bool = True  # a level times a scale is a float32, so an FMA changes nothing
@@ -56,19 +56,19 @@ class Format:
             levels = codes.float().sub_(self.zero)
         else:
             levels = torch.tensor(self.levels.table, dtype=torch.float32, device=codes.device)[codes]
-        scales, offsets = self.scaling.reference(*fields)
+        scales, *offsets = self.scaling.reference(*fields)
         weights = levels.unflatten(1, (scales.shape[1], self.scaling.fields[0].span)).mul_(scales[..., None])
-        return (weights if offsets is None else weights.add_(offsets[..., None])).flatten(1)
+        return (weights.add_(offsets[0][..., None]) if offsets else weights).flatten(1)
 
     def rounds_alike(self, dtype: torch.dtype, *fields: torch.Tensor) -> torch.Tensor | bool:
         """Whether one FMA in `dtype` is sure to give what rounding the float32 result would."""
         precision = 8 if dtype is torch.bfloat16 else 11
         if dtype is not self.scaling.narrow_type or self.levels is not None or self.bits >= precision:
             return False
-        scales, offsets = self.scaling.reference(*fields)
-        if offsets is None:
+        scaling = self.scaling.reference(*fields)
+        if len(scaling) == 1:
             return True
-        scales, offsets = scales.abs(), offsets.abs()
+        scales, offsets = (part.abs() for part in scaling)
         products, smaller = scales * 2**self.bits, torch.minimum(scales, offsets)
         exact = (smaller == 0) | (products + offsets <= smaller * 2 ** (24 - precision))
         return (exact | (products * 2 ** (precision + 3) <= offsets)).all()  # or else the offset is the result

@@ -5,7 +5,7 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from truetile.formats.expansion import expand, field_of
+from truetile.formats.expansion import expand, field_count, field_of
 from truetile.formats.tiles import run_pointers
 
 
@@ -31,9 +31,9 @@ def fetch(
     COLUMNS: gl.constexpr,
     DECODER: gl.constexpr,
 ) -> gl.tuple:
-    """The words of one slab, which must exist, for the columns from `first` on. Those past `columns` decode to zeros."""
+    """The words of one slab, which must exist, for the columns from `first` on. Those past `columns` are zeros."""
     words = ()
-    for index in gl.static_range(DECODER.fields):
+    for index in gl.static_range(field_count(DECODER)):
         words += (_fetch_field(stored, first, columns, slab, COLUMNS, index, DECODER),)  # type: ignore[assignment]
     return words
 

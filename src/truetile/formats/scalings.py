@@ -15,7 +15,7 @@ SUPER_BLOCK = 256
 
 def single(span: int) -> Scaling:
     """A float16 scale."""
-    return Scaling((Field(16, span),), lambda words: (_half(words), None), _single, torch.float16)
+    return Scaling((Field(16, span),), lambda words: (_half(words),), _single, torch.float16)
 
 
 def affine(span: int, dtype: torch.dtype) -> Scaling:
@@ -29,8 +29,8 @@ def affine(span: int, dtype: torch.dtype) -> Scaling:
 def nested(span: int) -> Scaling:
     """A signed byte, times a float16 that a super-block shares."""
 
-    def reference(steps: torch.Tensor, shared: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _half(shared).repeat_interleave(SUPER_BLOCK // span, 1) * steps.to(torch.int8), None
+    def reference(steps: torch.Tensor, shared: torch.Tensor) -> tuple[torch.Tensor]:
+        return (_half(shared).repeat_interleave(SUPER_BLOCK // span, 1) * steps.to(torch.int8),)
 
     return Scaling((Field(8, span), Field(32, SUPER_BLOCK)), reference, _nested)
 
@@ -53,8 +53,8 @@ def _nested_affine_reference(
 
 
 @jit
-def _single(fields: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    return halves(fields[0], tl.float16)[0].to(tl.float32), None
+def _single(fields: tl.tuple) -> tuple[tl.tensor]:
+    return (halves(fields[0], tl.float16)[0].to(tl.float32),)
 
 
 @jit
@@ -74,9 +74,9 @@ def _affine_32(fields: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 
 
 @jit
-def _nested(fields: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+def _nested(fields: tl.tuple) -> tuple[tl.tensor]:
     shared = repeat(halves(fields[1], tl.float16)[0].to(tl.float32), fields[0].shape[2])
-    return shared * fields[0].to(tl.int8).to(tl.float32), None
+    return (shared * fields[0].to(tl.int8).to(tl.float32),)
 
 
 @jit

@@ -3,8 +3,8 @@
 A matrix is cut into bands of 16 rows, and a band into records along the depth. A record holds each field in turn, as
 int32 words indexed [run, row, lane, word]. A field is a bit plane of the codes, or an array of scales.
 
-A plane has four lanes. Lane t holds depths 8p + 2t and 8p + 2t + 1, for p = 0, 1, ..., in the low and high halves of its
-words. That is what one thread gives to NVIDIA's matrix instructions, so a thread loads its own codes and no others.
+A plane has four lanes. Lane t holds depths 8p + 2t and 8p + 2t + 1, for p = 0, 1, ..., in the low and high halves of
+its words. That is what one thread gives to NVIDIA's matrix instructions, so a thread loads its own codes and no others.
 """
 
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ class Field:
         return self.lanes * self.run_words
 
     def pack(self, entries: torch.Tensor, depth: int) -> torch.Tensor:
-        """Integers [rows, entries], or a plane's codes, as words [rows, runs, lanes, words], with zeros up to `depth`."""
+        """Integers [rows, entries], or a plane's codes, as words [rows, runs, lanes, words], padded to `depth`."""
         halves = 1 if self.lanes == 1 else 2
         padded = functional.pad(entries, (0, depth // self.span * self.lanes * halves - entries.shape[1]))
         parts = padded.reshape(len(entries), depth // self.run_depth, self.run_words, self.capacity, self.lanes, halves)

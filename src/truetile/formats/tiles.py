@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from truetile.formats.expansion import expand, field_of, nvidia_generation
+from truetile.formats.expansion import expand, field_count, field_of, nvidia_generation
 from truetile.formats.format import Format
 from truetile.formats.language import constexpr_function, jit, prefetch_bytes, tl
 from truetile.formats.slabs import Layout
@@ -20,7 +20,6 @@ from truetile.runtime.checks import dtype_name
 class SlabDecoder(Decoder):
     layout: Layout
     planes: int
-    fields: int
     scaling: Any = field(repr=False, compare=False)
     levels: Any = field(repr=False, compare=False)
     zero: int
@@ -36,7 +35,6 @@ def decoder_of(format: Format, dtype: torch.dtype, narrow: bool) -> SlabDecoder:
         _prefetch,
         layout=format.layout,
         planes=len(format.layout.planes),
-        fields=len(format.layout.fields),
         scaling=format.scaling.device,
         levels=format.levels and format.levels.device,
         zero=format.zero,
@@ -90,7 +88,7 @@ def _tile(
     if RAGGED:
         inside &= starts < depth
     words = ()
-    for each in tl.static_range(DECODER.fields):
+    for each in tl.static_range(field_count(DECODER)):
         pointers = run_pointers(stored, first + down, starts, each, DECODER)
         words += (_load(pointers, inside, start, PAIRS * 8, field_of(DECODER, each)),)  # type: ignore[assignment]
     weights = tl.reshape(expand(words, PAIRS, DECODER), (SLABS, HALVES, BANDS, GROUP, 4, PAIRS, 2))

@@ -36,7 +36,7 @@ class Plain:
 
 
 def unpack(data: torch.Tensor, bits: int, run: int) -> torch.Tensor:
-    """The `bits`-bit numbers in `data`. Each run of bytes gives its lowest bits first, then the next bits, and so on."""
+    """The `bits`-bit numbers in `data`. Each run of bytes gives all its lowest bits, then the next, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
     return (data.unflatten(1, (-1, 1, run)) >> shifts & (2**bits - 1)).flatten(1)
 

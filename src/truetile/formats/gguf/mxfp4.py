@@ -17,13 +17,13 @@ def _levels(pairs: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _scales(fields: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+def _scales(fields: tl.tuple) -> tuple[tl.tensor]:
     exponents = fields[0]
-    return tl.where(exponents < 2, (exponents + 1) << 21, (exponents - 1) << 23).to(tl.float32, bitcast=True), None
+    return (tl.where(exponents < 2, (exponents + 1) << 21, (exponents - 1) << 23).to(tl.float32, bitcast=True),)
 
 
-def _reference_scales(exponents: torch.Tensor) -> tuple[torch.Tensor, None]:
-    return torch.where(exponents < 2, (exponents + 1) << 21, (exponents - 1) << 23).view(torch.float32), None
+def _reference_scales(exponents: torch.Tensor) -> tuple[torch.Tensor]:
+    return (torch.where(exponents < 2, (exponents + 1) << 21, (exponents - 1) << 23).view(torch.float32),)
 
 
 def _split(exponent: torch.Tensor, codes: torch.Tensor) -> tuple[torch.Tensor, ...]:
