@@ -18,7 +18,9 @@ from truetile.tools import console
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a local folder.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A folder, a .gguf file, or owner/name or owner/name:Q4_K_M on the hub.")
+]
 Dtype = Annotated[str | None, Option(help="float32, float16 or bfloat16.", show_default="chosen for the device")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. AMD GPUs are cuda too.", show_default="a GPU if any")]
 

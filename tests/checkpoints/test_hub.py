@@ -29,7 +29,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(header, str(value))
         self.end_headers()
         if self.command == "GET":
-            hub.downloads.append(name)
+            hub.downloads += [name] if status == 200 else []
             self.wfile.write(data)
 
     do_GET = do_HEAD

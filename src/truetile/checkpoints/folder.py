@@ -6,6 +6,8 @@ from typing import Any
 
 from truetile.errors import CheckpointError
 
+COMPLETE = "use a complete safetensors checkpoint"
+
 
 def one_line(error: BaseException) -> str:
     """Another library's message, fit to quote in ours."""
@@ -32,10 +34,10 @@ class Folder:
                 raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
         return None
 
-    def require(self, *names: str) -> Path:
+    def require(self, *names: str, fix: str = COMPLETE) -> Path:
         path = self.find(*names)
         if path is None:
-            raise CheckpointError(f"{self} has no {' or '.join(names)}: use a complete safetensors checkpoint")
+            raise CheckpointError(f"{self} has no {' or '.join(names)}: {fix}")
         return path
 
     def optional_json(self, name: str) -> dict[str, Any]:

@@ -3,25 +3,30 @@
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import tqdm
 
-from truetile.checkpoints.folder import Folder, one_line
+from truetile.checkpoints.folder import COMPLETE, Folder, one_line
+from truetile.checkpoints.gguf.names import pick, tagged
 from truetile.checkpoints.source import Progress
 from truetile.errors import CheckpointError
 
+_LISTING = "the list of files"
+
 
 class HubFolder(Folder):
-    """Every file comes from the commit that config.json came from."""
+    """Every file comes from the commit that `first` came from: config.json, or the GGUF that a tag picks."""
 
-    def __init__(self, repository: str, progress: Progress) -> None:
+    def __init__(self, repository: str, progress: Progress, tag: str | None = None) -> None:
         self.repository, self.progress = repository, progress
         self.commit: str | None = None
         self.outage: Exception | None = None  # once the hub has failed, the cache is all there is
+        self.first = "config.json" if tag is None else self._pick(tag)
         try:
-            super().__init__(self._download("config.json").parent)
+            super().__init__(self._download(self.first).parents[self.first.count("/")])
         except Exception as error:  # the client lets its transports' errors through
-            raise self._refusal("config.json", error) from error
+            raise self._refusal(self.first, error) from error
         self.commit = self.root.name
 
     def __str__(self) -> str:
@@ -43,11 +48,26 @@ class HubFolder(Folder):
                 self.outage = self.outage or error
         return None
 
-    def require(self, *names: str) -> Path:
+    def require(self, *names: str, fix: str = COMPLETE) -> Path:
         path = self.find(*names)
         if path is None and self.outage is not None:
             raise self._refusal(names[0], self.outage) from self.outage
-        return path or super().require(*names)
+        return path or super().require(*names, fix=fix)
+
+    def _pick(self, tag: str) -> str:
+        """From the hub's list of files, or else from the newest cached commit that has the tag."""
+        try:
+            listing = HfApi().model_info(self.repository, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception as error:
+            home = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.repository, repo_type="model"))
+            for snapshot in sorted(home.glob("snapshots/*"), key=lambda path: -path.stat().st_mtime):
+                names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
+                if tagged(names, tag):
+                    self.commit, self.outage = snapshot.name, error
+                    return pick(self.repository, names, tag)
+            raise self._refusal(_LISTING, error) from error
+        self.commit = listing.sha
+        return pick(self.repository, [file.rfilename for file in listing.siblings or ()], tag)
 
     def _download(self, name: str) -> Path:
         bar, offline = _bar_class(f"downloading {name}", self.progress), self.outage is not None
@@ -61,7 +81,7 @@ class HubFolder(Folder):
         if isinstance(error, errors.GatedRepoError):
             why = "it is gated: accept its terms on the hub, then run `hf auth login`"
         elif isinstance(error, errors.RemoteEntryNotFoundError):
-            why = "the repository has no such file: use one that holds a safetensors checkpoint"
+            why = "the repository has no such file: use a safetensors checkpoint, or for GGUF add a tag (:Q4_K_M)"
         elif isinstance(error, errors.RepositoryNotFoundError) or status == 404:
             why = f"no folder or public repository has that name (HTTP {status}): check it, or run `hf auth login`"
         elif status in (401, 403):
@@ -70,7 +90,7 @@ class HubFolder(Folder):
             why = f"the hub answered HTTP {status}: try again later"
         elif constants.HF_HUB_OFFLINE:
             why = "it is not in the cache and HF_HUB_OFFLINE is set: unset it to download"
-        elif isinstance(error, errors.LocalEntryNotFoundError):
+        elif isinstance(error, errors.LocalEntryNotFoundError) or name == _LISTING:
             why = f"it is not in the cache and the hub cannot be reached ({one_line(cause)}): check the connection"
         else:
             why = one_line(cause)

@@ -1,5 +1,7 @@
-"""The checkpoints that transformers saves: config.json, tokenizer.json and safetensors, in one file or in shards."""
+"""The checkpoints that transformers and MLX save: config.json, tokenizer.json and safetensors, whole or in shards."""
 
+from collections.abc import Set
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -7,11 +9,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from truetile.checkpoints.folder import Folder, one_line, read_json
+from truetile.checkpoints.mlx import Recipe
+from truetile.checkpoints.source import Stored
 from truetile.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from truetile.errors import CheckpointError, UnsupportedError
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = ("BF16", "F16", "F32", "F64")
+_FLOATS = ("BF16", "F16", "F32")
 
 
 class SafetensorsCheckpoint:
@@ -19,7 +23,8 @@ class SafetensorsCheckpoint:
         self.folder = folder
 
     def config(self) -> dict[str, Any]:
-        return read_json(self.folder.require("config.json"))
+        self._recipe()  # refuses a quantisation that cannot be read
+        return self._settings
 
     def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.folder)
@@ -27,14 +32,22 @@ class SafetensorsCheckpoint:
     def tensors(self) -> "Shards":
         found = self.folder.require(_WHOLE, _INDEX)
         paths = [found] if found.name == _WHOLE else [self.folder.require(name) for name in _shard_names(found)]
-        return Shards(str(self.folder), paths)
+        return Shards(str(self.folder), paths, self._recipe())
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        return read_json(self.folder.require("config.json", fix="for a GGUF, give the path of the file"))
+
+    def _recipe(self) -> Recipe | None:
+        record = self._settings.get("quantization")
+        return None if record is None else Recipe(record)
 
 
 class Shards:
     """Tensors in memory-mapped files. Opening a file checks its header against its length."""
 
-    def __init__(self, owner: str, paths: list[Path]) -> None:
-        self.owner = owner
+    def __init__(self, owner: str, paths: list[Path], recipe: Recipe | None) -> None:
+        self.owner, self.recipe = owner, recipe
         self.files: dict[str, Any] = {}
         for path in paths:
             file = _open(path)
@@ -43,18 +56,28 @@ class Shards:
     def __contains__(self, name: str) -> bool:
         return name in self.files
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
+    def find(self, name: str, shape: tuple[int, ...]) -> Stored:
+        module = name.removesuffix(".weight")
+        if self.recipe and len(shape) > 1 and f"{module}.scales" in self:
+            codes = self._mapped(name, ("U32",)).view(torch.int32)
+            planes = (codes, self._mapped(f"{module}.scales", _FLOATS), self._mapped(f"{module}.biases", _FLOATS))
+            return Stored(name, planes, self.recipe.packing(module, planes, shape))
+        tensor = self._mapped(name, (*_FLOATS, "F64"))
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"tensor {name} has shape {tuple(tensor.shape)} and config.json implies {shape}: "
+                "use files that go together"
+            )
+        return Stored(name, (tensor,))
+
+    def expect_only(self, used: Set[str]) -> None:
+        """The config states every option, and other tensors are leftovers that transformers ignores too."""
+
+    def _mapped(self, name: str, types: tuple[str, ...]) -> torch.Tensor:
         if name not in self.files:
             raise CheckpointError(f"{self.owner} lacks the tensor {name}: use the weights that go with its config.json")
-        header = self.files[name].get_slice(name)
-        if header.get_dtype() not in _FLOATS:
-            raise UnsupportedError(f"tensor {name} is {header.get_dtype()}: use a checkpoint in BF16, F16 or F32")
-        if (found := tuple(header.get_shape())) != shape:
-            raise CheckpointError(
-                f"tensor {name} has shape {found} and config.json implies {shape}: use files that go together"
-            )
-
-    def read(self, name: str) -> torch.Tensor:
+        if (found := self.files[name].get_slice(name).get_dtype()) not in types:
+            raise UnsupportedError(f"tensor {name} is {found}: use a checkpoint that has it in {' or '.join(types)}")
         return self.files[name].get_tensor(name)
 
 

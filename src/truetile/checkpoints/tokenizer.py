@@ -31,14 +31,16 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise InputError(f"a prompt is not valid Unicode at character {error.start}: pass it as UTF-8") from error
         if raw:
-            encoding = self.codec.encode(text)
-            token_ids = encoding.ids
-            start_doubled = encoding.sequence_ids[:2] == [None, 0] and token_ids[0] == token_ids[1]
-            return token_ids[1:] if start_doubled else token_ids
+            return self._tokens(text, raw)
         if self.chat is None:
             raise InputError("this model has no chat template: pass raw=True (--raw) to continue the prompt as it is")
-        # The template writes every special token itself.
-        return self.codec.encode(self.chat.render([{"role": "user", "content": text}]), add_special_tokens=False).ids
+        return self._tokens(self.chat.render([{"role": "user", "content": text}]), raw)
+
+    def _tokens(self, text: str, raw: bool) -> list[int]:
+        encoding = self.codec.encode(text, add_special_tokens=raw)  # a template writes every special token itself
+        token_ids = encoding.ids
+        start_doubled = encoding.sequence_ids[:2] == [None, 0] and token_ids[0] == token_ids[1]
+        return token_ids[1:] if start_doubled else token_ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.codec.decode([token for token in token_ids if token not in self.unprinted])

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from truetile.engine.scheduler import Generation, Scheduler
 from truetile.errors import InputError
 from truetile.models.config import ModelConfig, describe
 from truetile.models.shapes import random_weights
-from truetile.models.weights import has_own_head, load_weights
+from truetile.models.weights import as_stored, device_bytes, load_weights
 from truetile.runtime.checks import dtype_name
 
 Prompts = str | Sequence[str | Sequence[int]]
@@ -193,8 +193,9 @@ def load(
     max_batch: int = Limits.max_batch,
     chunk_tokens: int = Limits.chunk_tokens,
 ) -> Engine:
-    """Load a hub repository or a local folder, on a GPU if there is one, and compile every kernel that it needs.
+    """Load a model, on a GPU if there is one, and compile every kernel that it needs.
 
+    `model` is a folder, a GGUF file, a hub repository, or one of its GGUF files by tag, as in "owner/name:Q4_K_M".
     `progress` gets (stage, done, total). The cache holds `cache_tokens`, or else is sized from free memory. A step
     runs at most `max_batch` prompts and `chunk_tokens` tokens.
     """
@@ -205,7 +206,9 @@ def load(
     budget = Budget(config, dtype or default_dtype(config, device), device, limits)
     budget.cache_pages(loaded=False)  # before any weight is downloaded
     tokenizer, tensors = checkpoint.tokenizer(), checkpoint.tensors()
-    budget = replace(budget, config=replace(config, tied_head=not has_own_head(config, tensors)))
+    config = as_stored(config, tensors)
+    dtype = dtype or default_dtype(config, device)
+    budget = Budget(config, dtype, device, limits, device_bytes(config, dtype, tensors))
     runner = build_runner(budget, partial(load_weights, tensors=tensors, progress=progress), progress)
     return Engine(runner, tokenizer, limits)
 

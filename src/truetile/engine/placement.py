@@ -11,8 +11,10 @@ import torch
 from truetile import numerics
 from truetile.engine.sampling import expect_integer
 from truetile.errors import DeviceError, InputError
+from truetile.formats.packed import KEPT_BYTES
 from truetile.models.config import ModelConfig
 from truetile.models.weights import parameter_count
+from truetile.ops.linear.tiles import SCRATCH_BYTES
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.runtime.checks import FLOATS, dtype_name
 from truetile.runtime.device import INTERPRETING, arch_of
@@ -102,6 +104,7 @@ class Budget:
     dtype: torch.dtype
     device: torch.device
     limits: Limits
+    stored_bytes: int | None = None  # of the weights, once their headers have been read
 
     @property
     def page_size(self) -> int:
@@ -113,7 +116,10 @@ class Budget:
 
     @property
     def weight_bytes(self) -> int:
-        return parameter_count(self.config) * self.dtype.itemsize
+        if self.stored_bytes is not None:
+            return self.stored_bytes
+        count = parameter_count(self.config)
+        return count // 4 if self.config.packed else count * self.dtype.itemsize  # no format has under two bits
 
     @property
     def page_bytes(self) -> int:
@@ -124,13 +130,26 @@ class Budget:
     @property
     def working_bytes(self) -> int:
         """A bound on the activations and logits of the largest step, and on a GPU those that the graphs keep."""
-        config = self.config
-        widths = 6 * config.hidden + 3 * config.intermediate + 5 * config.q_heads * config.head_size
+        config, mlp = self.config, 3 * self.config.intermediate
+        if (mixture := config.mixture) is not None:  # two rows and four integers a slot, and the router's logits
+            mlp = max(mlp, mixture.top_k * (mixture.intermediate + config.hidden + 8) + 2 * mixture.experts)
+        widths = 6 * config.hidden + mlp + 5 * config.q_heads * config.head_size
         activations = ceil_power_of_two(self.limits.chunk_tokens) * widths * self.dtype.itemsize
         logits = ceil_power_of_two(self.limits.max_batch) * config.vocabulary * 4
         if self.device.type == "cpu":
-            return activations + 4 * logits
-        return 2 * (activations + _SPLIT_WORKSPACE) + 6 * logits + _GPU_CODE
+            return activations + 4 * logits + self.decoded_bytes
+        return 2 * (activations + _SPLIT_WORKSPACE + self.decoded_bytes) + 6 * logits + _GPU_CODE
+
+    @property
+    def decoded_bytes(self) -> int:
+        """What is held of packed weights in decoded form: a GPU's scratch, or what the CPU keeps and one matrix more."""
+        config, size = self.config, self.dtype.itemsize
+        if not config.packed:
+            return 0
+        if self.device.type != "cpu":
+            return SCRATCH_BYTES
+        largest = max(config.vocabulary, 2 * config.intermediate) * config.hidden * size
+        return min(parameter_count(config) * size, KEPT_BYTES + largest)
 
     def cache_pages(self, *, loaded: bool) -> int:
         """How many pages to allocate. Refuses a model, or a cache that was asked for, that does not fit."""

@@ -1,30 +1,34 @@
-"""A model's weights: their shapes, their names in a checkpoint, and loading them."""
+"""A model's weights, and loading them."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from truetile.checkpoints.source import Progress, Tensors, silent
+from truetile.checkpoints.source import Progress, Stored, Tensors, silent
+from truetile.errors import UnsupportedError
+from truetile.formats.weight import Weight
 from truetile.models.config import ModelConfig
+from truetile.models.parts import EMBEDDING, HEAD, Fields, Part, all_fields
+from truetile.ops.linear.api import side_by_side
+from truetile.runtime.checks import dtype_name
 from truetile.runtime.device import arch_of
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-# The checkpoint's tensors that make up one of ours, by name and shape. Their rows are stacked in this order.
-Parts = dict[str, tuple[int, ...]]
+Matrix = torch.Tensor | Weight
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: torch.Tensor
-    qkv: torch.Tensor
-    output: torch.Tensor
+    qkv: tuple[Matrix, ...]  # the rows of Q, K and V, in as few matrices as their formats allow
+    output: Matrix
     mlp_norm: torch.Tensor
-    gate: torch.Tensor
-    up: torch.Tensor
-    down: torch.Tensor
+    gate: Matrix  # with a router, this and the next two hold one expert's rows after another's
+    up: Matrix
+    down: Matrix
+    router: Matrix | None = None
     qkv_bias: torch.Tensor | None = None
     output_bias: torch.Tensor | None = None
     q_norm: torch.Tensor | None = None
@@ -33,107 +37,137 @@ class Layer:
 
 @dataclass(frozen=True)
 class Weights:
-    embedding: torch.Tensor
+    embedding: Matrix
     layers: tuple[Layer, ...]
     final_norm: torch.Tensor
-    head: torch.Tensor
+    head: Matrix
 
 
-def layer_parts(config: ModelConfig, index: int) -> dict[str, Parts]:
-    """The parts of each field of a `Layer`."""
-    layer, hidden, wide = f"model.layers.{index}", config.hidden, config.intermediate
-    attention, q_width, kv_width = (
-        f"{layer}.self_attn",
-        config.q_heads * config.head_size,
-        config.kv_heads * config.head_size,
-    )
-    projections = {f"{attention}.q_proj": q_width, f"{attention}.k_proj": kv_width, f"{attention}.v_proj": kv_width}
-    fields: dict[str, Parts] = {
-        "attention_norm": {f"{layer}.input_layernorm.weight": (hidden,)},
-        "qkv": {f"{name}.weight": (rows, hidden) for name, rows in projections.items()},
-        "output": {f"{attention}.o_proj.weight": (hidden, q_width)},
-        "mlp_norm": {f"{layer}.post_attention_layernorm.weight": (hidden,)},
-        "gate": {f"{layer}.mlp.gate_proj.weight": (wide, hidden)},
-        "up": {f"{layer}.mlp.up_proj.weight": (wide, hidden)},
-        "down": {f"{layer}.mlp.down_proj.weight": (hidden, wide)},
-    }
-    if config.qkv_bias:
-        fields["qkv_bias"] = {f"{name}.bias": (rows,) for name, rows in projections.items()}
-    if config.output_bias:
-        fields["output_bias"] = {f"{attention}.o_proj.bias": (hidden,)}
-    if config.qk_norm:
-        fields |= {norm: {f"{attention}.{norm}.weight": (config.head_size,)} for norm in ("q_norm", "k_norm")}
-    return fields
-
-
-def outer_parts(config: ModelConfig) -> dict[str, Parts]:
-    """The parts of the fields of `Weights` that lie outside the layers. A tied head has none."""
-    table = (config.vocabulary, config.hidden)
-    fields: dict[str, Parts] = {"embedding": {_EMBEDDING: table}, "final_norm": {"model.norm.weight": (config.hidden,)}}
-    return fields if config.tied_head else fields | {"head": {_HEAD: table}}
-
-
-def tensor_shapes(config: ModelConfig) -> Parts:
-    """Every tensor that a checkpoint must hold."""
-    groups = [outer_parts(config), *(layer_parts(config, index) for index in range(config.layers))]
-    return {name: shape for group in groups for parts in group.values() for name, shape in parts.items()}
+def tensor_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Every tensor of a checkpoint, as the family's makers publish it."""
+    return {part.name: part.shape for part in _parts(all_fields(config, lambda name: False))}
 
 
 def parameter_count(config: ModelConfig) -> int:
-    return sum(map(math.prod, tensor_shapes(config).values()))
+    return sum(math.prod(part.taken) for part in _parts(all_fields(config, lambda name: True)))
 
 
-def has_own_head(config: ModelConfig, tensors: Tensors) -> bool:
-    """As in transformers, a stored head that differs from the embedding outranks a config that ties them."""
-    if not config.tied_head:
-        return True
-    if _HEAD not in tensors or _EMBEDDING not in tensors:
-        return False
-    for name in (_EMBEDDING, _HEAD):
-        tensors.check(name, (config.vocabulary, config.hidden))
-    return not torch.equal(tensors.read(_HEAD), tensors.read(_EMBEDDING))
+def as_stored(config: ModelConfig, tensors: Tensors) -> ModelConfig:
+    """The config, corrected by what the tensors show.
+
+    As in transformers, a stored head that differs from the embedding outranks a config that ties them. MLX may have
+    converted to another type than the config names, and its scales have the type that it used.
+    """
+    embedding = tensors.find(EMBEDDING, (config.vocabulary, config.hidden))
+    if len(embedding.planes) > 1:
+        config = replace(config, stored_dtype=dtype_name(embedding.planes[-1].dtype))
+    if config.tied_head and HEAD in tensors:
+        head = tensors.find(HEAD, (config.vocabulary, config.hidden))
+        same = head.encoding == embedding.encoding and all(map(torch.equal, head.planes, embedding.planes))
+        return replace(config, tied_head=same)
+    return config
+
+
+def device_bytes(config: ModelConfig, dtype: torch.dtype, tensors: Tensors) -> int:
+    """What `load_weights` will hold, from headers alone, apart from the padding of packed rows."""
+    return sum(
+        math.prod(part.taken) * dtype.itemsize if each.packing is None else sum(plane.nbytes for plane in each.planes)
+        for part, each in _find_all(config, tensors).items()
+    )
 
 
 def load_weights(
     config: ModelConfig, dtype: torch.dtype, device: torch.device, tensors: Tensors, progress: Progress = silent
 ) -> Weights:
-    """Check every tensor, then copy each straight into its place, so the device never holds more than the result."""
-    shapes = tensor_shapes(config)
-    for name, shape in shapes.items():
-        tensors.check(name, shape)
-    done = 0
+    """Check every tensor, then move them to the device one weight at a time. Packed ones stay packed."""
+    found, done = _find_all(config, tensors), 0
 
-    def copy(name: str, place: torch.Tensor) -> None:
+    def copy(part: Part, *places: torch.Tensor) -> None:
         nonlocal done
-        stored = tensors.read(name)
-        place.copy_(stored if device.type == "cpu" else stored.to(dtype))  # a GPU would convert through a second copy
+        for place, plane in zip(places, found[part].planes, strict=True):
+            plane = plane.reshape(place.shape)
+            place.copy_(plane if device.type == "cpu" else plane.to(place.dtype))  # a GPU would convert a second copy
         done += 1
-        progress("loading weights", done, len(shapes))
+        progress("loading weights", done, len(found))
 
-    return build_weights(config, copy, dtype, device)
+    def stack(field: str, parts: Sequence[Part]) -> Matrix:
+        first = found[parts[0]]
+        if first.packing is None:
+            return _plain(field, parts, copy, dtype, device, config)
+        rows = [part.taken[0] for part in parts]
+        planes = [torch.empty(sum(rows), each.shape[-1], dtype=each.dtype, device=device) for each in first.planes]
+        for part, *places in zip(parts, *(plane.split(rows) for plane in planes), strict=True):
+            copy(part, *places)
+        return first.packing.weight(planes, parts[0].shape[-1], dtype)
+
+    def make(field: str, parts: Sequence[Part]) -> Any:
+        if field != "qkv":
+            return stack(field, parts)
+        if all(found[part].packing is None for part in parts):
+            return (stack(field, parts),)
+        return side_by_side([stack(field, [part]) for part in parts])
+
+    return _assemble(all_fields(config, tensors.__contains__), make)
 
 
 def build_weights(
     config: ModelConfig, fill: Callable[[str, torch.Tensor], None], dtype: torch.dtype, device: torch.device
 ) -> Weights:
-    """Allocate the weights, and have `fill` write the place of each of a checkpoint's tensors."""
+    """Allocate plain weights, and have `fill` write the place of each of a checkpoint's tensors."""
 
-    # The CPU's float32 BLAS multiplies a few rows faster by a matrix that is stored column by column.
-    by_columns = dtype == torch.float32 and arch_of(device) is None
+    def make(field: str, parts: Sequence[Part]) -> Any:
+        whole = _plain(field, parts, lambda part, place: fill(part.name, place), dtype, device, config)
+        return (whole,) if field == "qkv" else whole
 
-    def stack(parts: Parts) -> torch.Tensor:
-        rows, (_, *columns) = [shape[0] for shape in parts.values()], next(iter(parts.values()))
-        if by_columns:
-            whole = torch.empty(*columns, sum(rows), dtype=dtype, device=device).t()
-        else:
-            whole = torch.empty(sum(rows), *columns, dtype=dtype, device=device)
-        for name, place in zip(parts, whole.split(rows), strict=True):
-            fill(name, place)
-        return whole
+    return _assemble(all_fields(config, lambda name: True), make)
 
-    def build(fields: dict[str, Parts]) -> dict[str, torch.Tensor]:
-        return {field: stack(parts) for field, parts in fields.items()}
 
-    outer = build(outer_parts(config))
-    layers = tuple(Layer(**build(layer_parts(config, index))) for index in range(config.layers))
-    return Weights(outer["embedding"], layers, outer["final_norm"], outer.get("head", outer["embedding"]))
+def _parts(groups: Iterable[Fields]) -> Iterable[Part]:
+    return (part for fields in groups for parts in fields.values() for part in parts)
+
+
+def _find_all(config: ModelConfig, tensors: Tensors) -> dict[Part, Stored]:
+    found = {}
+    for fields in all_fields(config, tensors.__contains__):
+        for field, parts in fields.items():
+            for part in parts:
+                found[part] = each = _find(part, tensors)
+                if field != "qkv" and each.encoding != (first := found[parts[0]]).encoding:
+                    raise UnsupportedError(
+                        f"tensors {first.name} and {each.name} are quantised differently: "
+                        "use a file whose experts share a type in each layer"
+                    )
+    tensors.expect_only({part.name for part in found} | {HEAD})
+    return found
+
+
+def _find(part: Part, tensors: Tensors) -> Stored:
+    stored, half = tensors.find(part.name, part.shape), part.half
+    return stored if half is None else stored.viewed(lambda plane: plane.chunk(2, 1)[half])
+
+
+def _plain(
+    field: str,
+    parts: Sequence[Part],
+    fill: Callable[[Part, torch.Tensor], None],
+    dtype: torch.dtype,
+    device: torch.device,
+    config: ModelConfig,
+) -> torch.Tensor:
+    rows, columns = [part.taken[0] for part in parts], parts[0].taken[1:]
+    experts = config.mixture is not None and field in ("gate", "up", "down")
+    # The CPU's float32 BLAS multiplies a few rows faster by a whole matrix that is stored column by column.
+    if dtype == torch.float32 and arch_of(device) is None and not experts:
+        whole = torch.empty(*columns, sum(rows), dtype=dtype, device=device).t()
+    else:
+        whole = torch.empty(sum(rows), *columns, dtype=dtype, device=device)
+    for part, place in zip(parts, whole.split(rows), strict=True):
+        fill(part, place)
+    return whole
+
+
+def _assemble(groups: Iterable[Fields], make: Callable[[str, Sequence[Part]], Any]) -> Weights:
+    """The embedding and the head come first, so their repacking, the largest, has an empty device to work in."""
+    outer, *layers = ({field: make(field, parts) for field, parts in fields.items()} for fields in groups)
+    head = outer.get("head", outer["embedding"])
+    return Weights(outer["embedding"], tuple(Layer(**fields) for fields in layers), outer["final_norm"], head)

@@ -1,0 +1,1 @@
+"""GGUF files, each of which holds a whole model: its config, its tokenizer and its tensors."""
