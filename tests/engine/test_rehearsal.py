@@ -1,6 +1,7 @@
 """The steps that are rehearsed at load meet every plan that a later step can pick, on any chip."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from truetile.engine.placement import Budget, Limits
 from truetile.engine.runner import step_shapes
 from truetile.engine.sampling import Sampling
 from truetile.engine.scheduler import Chunk
+from truetile.formats.packed import Packed
+from truetile.formats.synthetic import random_weight
 from truetile.models.shapes import named_shape
 from truetile.models.weights import build_weights
 from truetile.planning import ceil_power_of_two
@@ -40,11 +43,26 @@ def test_rehearsed_steps_span_every_size_of_step(limits):
     assert {ceil_power_of_two(sum(counts)) for counts in steps} <= {ceil_power_of_two(sum(each)) for each in shapes}
 
 
-@pytest.mark.parametrize("chip", ["sm_90", "gfx1151"])
-def test_no_step_launches_a_kernel_with_constants_that_were_not_rehearsed(chip):
+def packed_layers(layers):
+    """Formats differ between layers and within one, as in a real file."""
+
+    def packed(name, rows, depth):
+        format = random_weight(name, 16, 256, torch.bfloat16, torch.device("cpu")).format
+        return Packed(format, (rows, depth), torch.bfloat16, torch.device("cpu"))
+
+    for layer, name in zip(layers, ("Q4_K", "Q6_K", "Q8_0", "Q5_K"), strict=True):
+        (rows, depth), down = layer.qkv[0].shape, packed(name, *layer.down.shape)
+        yield replace(layer, qkv=(packed("Q4_K", rows - 512, depth), packed(name, 512, depth)), down=down)
+
+
+@pytest.mark.parametrize(("chip", "sparse"), [("sm_90", False), ("gfx1151", False), ("sm_90", True)])
+def test_no_step_launches_a_kernel_with_constants_that_were_not_rehearsed(chip, sparse):
     launching = pytest.importorskip("truetile.runtime.launch")
     sizes = {"hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 4096, "max_position_embeddings": 4096}
     config = named_shape("qwen3-8b", num_hidden_layers=4, use_sliding_window=True, max_window_layers=2, **sizes)
+    if sparse:
+        experts = {"num_experts": 24, "num_experts_per_tok": 3, "moe_intermediate_size": 256, "mlp_only_layers": [0]}
+        config = named_shape("qwen3-30b-a3b", num_hidden_layers=4, **experts, **sizes)
     launched = set()
 
     def note(kernel, arguments, options):
@@ -52,7 +70,8 @@ def test_no_step_launches_a_kernel_with_constants_that_were_not_rehearsed(chip):
         launched.add((kernel.fn.__name__, *constants))
 
     def unwritten(config, dtype, device):
-        return build_weights(config, lambda name, place: None, dtype, device)
+        weights = build_weights(config, lambda name, place: None, dtype, device)
+        return replace(weights, layers=tuple(packed_layers(weights.layers))) if sparse else weights
 
     token = launching.diverted.set(note)
     try:
