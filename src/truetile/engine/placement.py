@@ -142,7 +142,7 @@ class Budget:
 
     @property
     def decoded_bytes(self) -> int:
-        """What is held of packed weights in decoded form: a GPU's scratch, or what the CPU keeps and one matrix more."""
+        """How much of packed weights is held decoded: a GPU's scratch, or what the CPU keeps and one matrix more."""
         config, size = self.config, self.dtype.itemsize
         if not config.packed:
             return 0

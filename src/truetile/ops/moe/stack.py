@@ -30,7 +30,7 @@ def as_stacks(
 ) -> tuple[Stack, Stack, Stack]:
     """Check the experts against x and each other. `down` tells how many there are, and how wide."""
     hidden = x.shape[1]
-    if _has_expert_axis(down):
+    if isinstance(down, torch.Tensor) and down.ndim == 3:
         experts, width = down.shape[0], down.shape[2]
     else:
         rows, width = as_weight("down", down, x.dtype, x.device).shape
@@ -50,14 +50,10 @@ def _closed_up(stack: Stack, given: torch.Tensor | Weight) -> Stack:
     return stack._replace(weight=Dense(given.flatten(0, 1)), pitch=stack.columns)
 
 
-def _has_expert_axis(given: torch.Tensor | Weight) -> bool:
-    return isinstance(given, torch.Tensor) and given.ndim == 3
-
-
 def _as_stack(
     name: str, given: torch.Tensor | Weight, experts: int, columns: int, depth: int, x: torch.Tensor
 ) -> Stack:
-    if isinstance(given, Weight) or not _has_expert_axis(given):
+    if not isinstance(given, torch.Tensor) or given.ndim != 3:
         weight = as_weight(name, given, x.dtype, x.device)
         if weight.shape != (experts * columns, depth):
             raise InputError(
