@@ -9,13 +9,17 @@ import torch
 
 from truetile.formats.slabs import Field, Layout
 
+# Read as a float16, a small integer is itself over this. Widening that is cheaper than converting the integer.
+INTEGER_FACTOR = 2.0**24
+
 
 @dataclass(frozen=True)
 class Scaling:
     """How scale fields become float32 scales and offsets, in PyTorch and on the device.
 
-    `reference(*fields)` gets int32 [rows, entries] and `device(fields)` a tuple of int32 [..., entries]. Both return
-    a tuple of the scales and then any offsets, one for each entry of the first field.
+    `reference(*fields)` gets int32 [rows, entries], and `device(fields, FACTOR)` a tuple of int32 [any, any, entries].
+    Both return a tuple of the scales and then any offsets, one for each entry of the first field. The device multiplies
+    its scales by FACTOR, a power of two, wherever that costs least.
     """
 
     fields: tuple[Field, ...]
@@ -27,10 +31,15 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Levels:
-    """What each code stands for. `device(pairs)` turns int32 pairs of codes into float32, with a last axis of two."""
+    """What each code of a single plane stands for.
+
+    `device(words, PAIRS)` turns the plane's words into PAIRS words of two float16, each `(level + zero) / factor`.
+    """
 
     table: tuple[int, ...]
     device: Any
+    zero: int = 0
+    factor: float = INTEGER_FACTOR
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from truetile.runtime.device import INTERPRETING
+
 try:
     import triton.language as tl
     from triton import constexpr_function, jit
@@ -35,6 +37,13 @@ def is_aligned(matrix: torch.Tensor) -> bool:
     """Whether each row is a separate, unbroken run of whole 16-byte words, as a copy engine needs."""
     (_, length), (row_stride, step), size = matrix.shape, matrix.stride(), matrix.element_size()
     return step == 1 and 0 < length <= row_stride and (matrix.data_ptr() | row_stride * size | length * size) % 16 == 0
+
+
+@constexpr_function
+def nvidia_generation() -> int:
+    """The compute capability being compiled for, such as 90, or 0 for any other target."""
+    target = None if INTERPRETING else tl.target_info.current_target()
+    return target.arch if target is not None and target.backend == "cuda" else 0
 
 
 @jit
@@ -76,9 +85,37 @@ def unpair(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @jit
+def widen_pairs(words: tl.tensor) -> tl.tensor:
+    """The float16 halves of each word as float32, along a new last axis."""
+    if nvidia_generation() > 0:  # the conversion can read either half, and the compiler would shift first
+        low, high = tl.inline_asm_elementwise(
+            "{.reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high;}",
+            "=f,=f,r",
+            [words],
+            (tl.float32, tl.float32),
+            is_pure=True,
+            pack=1,
+        )
+        wide = tl.join(low, high)
+    else:
+        wide = unpair(words, tl.float16).to(tl.float32)
+    return wide
+
+
+@jit
 def interleave(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
     """Alternate two tensors along the last of their three axes. Both stay in the thread that holds them."""
     return tl.reshape(tl.join(even, odd), (even.shape[0], even.shape[1], 2 * even.shape[2]))
+
+
+@jit
+def spread(words: tl.tensor, LENGTH: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """Shift each word right by 0, BITS, 2 BITS and so on, along the last of three axes, until that has LENGTH."""
+    EACH: tl.constexpr = LENGTH // words.shape[2]
+    for level in tl.static_range(1, 5):
+        if EACH >> level > 0:
+            words = interleave(words, words >> (EACH >> level) * BITS)
+    return words
 
 
 @jit

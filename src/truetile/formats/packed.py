@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import torch
 
-from truetile.errors import InputError
+from truetile.errors import InputError, UnsupportedError
 from truetile.formats.format import Format
 from truetile.formats.language import tl
 from truetile.formats.slabs import BAND_ROWS
 from truetile.formats.tiles import decoder_of
 from truetile.formats.weight import Decoder, Weight
 from truetile.runtime.checks import FLOATS, dtype_name
+
+_DEEPEST = 2**28  # an offset within a band is 32-bit
 
 # How many weights are repacked or decoded at a time. A CPU's slice stays in its cache, and a GPU's hides the launches.
 _CPU_SLICE, _GPU_SLICE = 2**18, 2**23
@@ -40,6 +42,8 @@ class Packed(Weight):
             raise InputError(
                 f"the depth of a {format.name} matrix must be a multiple of {format.block}, not {shape[1]}"
             )
+        if shape[1] > _DEEPEST:
+            raise UnsupportedError(f"a {format.name} matrix of depth {shape[1]} is too deep: keep it within 2^28")
         self.words = torch.zeros(format.layout.shape(*shape), dtype=torch.int32, device=device)
         self.format, self.shape, self.dtype, self.device = format, shape, dtype, self.words.device
         self.narrow = True  # 16-bit arithmetic decodes every row written so far to the same values as float32

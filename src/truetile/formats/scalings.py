@@ -53,45 +53,45 @@ def _nested_affine_reference(
 
 
 @jit
-def _single(fields: tl.tuple) -> tuple[tl.tensor]:
-    return (halves(fields[0], tl.float16)[0].to(tl.float32),)
+def _single(fields: tl.tuple, FACTOR: tl.constexpr) -> tuple[tl.tensor]:
+    return (halves(fields[0], tl.float16)[0].to(tl.float32) * FACTOR,)
 
 
 @jit
-def _affine_fp16(fields: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+def _affine_fp16(fields: tl.tuple, FACTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     scales, offsets = halves(fields[0], tl.float16)
-    return scales.to(tl.float32), offsets.to(tl.float32)
+    return scales.to(tl.float32) * FACTOR, offsets.to(tl.float32)
 
 
 @jit
-def _affine_bf16(fields: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    return (fields[0] << 16).to(tl.float32, bitcast=True), (fields[0] & -0x10000).to(tl.float32, bitcast=True)
+def _affine_bf16(fields: tl.tuple, FACTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    return (fields[0] << 16).to(tl.float32, bitcast=True) * FACTOR, (fields[0] & -0x10000).to(tl.float32, bitcast=True)
 
 
 @jit
-def _affine_32(fields: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    return fields[0].to(tl.float32, bitcast=True), fields[1].to(tl.float32, bitcast=True)
+def _affine_32(fields: tl.tuple, FACTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    return fields[0].to(tl.float32, bitcast=True) * FACTOR, fields[1].to(tl.float32, bitcast=True)
 
 
 @jit
-def _nested(fields: tl.tuple) -> tuple[tl.tensor]:
-    shared = repeat(halves(fields[1], tl.float16)[0].to(tl.float32), fields[0].shape[2])
+def _nested(fields: tl.tuple, FACTOR: tl.constexpr) -> tuple[tl.tensor]:
+    shared = repeat(halves(fields[1], tl.float16)[0].to(tl.float32) * FACTOR, fields[0].shape[2])
     return (shared * fields[0].to(tl.int8).to(tl.float32),)
 
 
 @jit
-def _nested_nibbles(fields: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    return _nested_affine(fields[0] & 15, fields[0] >> 4, fields[1])
+def _nested_nibbles(fields: tl.tuple, FACTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    return _nested_affine(fields[0] & 15, fields[0] >> 4, fields[1], FACTOR)
 
 
 @jit
-def _nested_bytes(fields: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    return _nested_affine(fields[0] & 255, fields[0] >> 8, fields[1])
+def _nested_bytes(fields: tl.tuple, FACTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    return _nested_affine(fields[0] & 255, fields[0] >> 8, fields[1], FACTOR)
 
 
 @jit
-def _nested_affine(scales: tl.tensor, minimums: tl.tensor, shared: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _nested_affine(scales: tl.tensor, minimums: tl.tensor, shared: tl.tensor, FACTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     unit, minimum_unit = halves(shared, tl.float16)
-    unit = repeat(unit.to(tl.float32), scales.shape[2])
+    unit = repeat(unit.to(tl.float32) * FACTOR, scales.shape[2])
     minimum_unit = repeat(minimum_unit.to(tl.float32) * -1.0, scales.shape[2])
     return unit * scales.to(tl.float32), minimum_unit * minimums.to(tl.float32)

@@ -35,6 +35,11 @@ class Field:
         return (32 if self.lanes == 1 else 16) // self.bits
 
     @property
+    def mask(self) -> int:
+        """The bits of a word's first entry, as an int32."""
+        return -1 if self.bits == 32 else (2**self.bits - 1) * (1 if self.lanes == 1 else 0x10001)
+
+    @property
     def word_depth(self) -> int:
         return self.capacity * self.span
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from truetile.formats.expansion import expand, field_count, field_of, nvidia_generation
-from truetile.formats.format import Format
-from truetile.formats.language import constexpr_function, jit, prefetch_bytes, tl
+from truetile.formats.expansion import expand, field_count, field_of
+from truetile.formats.format import INTEGER_FACTOR, Format
+from truetile.formats.language import constexpr_function, jit, nvidia_generation, prefetch_bytes, tl
 from truetile.formats.slabs import Layout
 from truetile.formats.weight import Decoder
 from truetile.runtime.checks import dtype_name
@@ -23,6 +23,7 @@ class SlabDecoder(Decoder):
     scaling: Any = field(repr=False, compare=False)
     levels: Any = field(repr=False, compare=False)
     zero: int
+    factor: float
     exact: bool
     narrow: bool
     dtype: Any
@@ -37,7 +38,8 @@ def decoder_of(format: Format, dtype: torch.dtype, narrow: bool) -> SlabDecoder:
         planes=len(format.layout.planes),
         scaling=format.scaling.device,
         levels=format.levels and format.levels.device,
-        zero=format.zero,
+        zero=(format.levels or format).zero,
+        factor=format.levels.factor if format.levels else INTEGER_FACTOR,
         exact=format.scaling.exact,
         narrow=narrow,
         dtype=getattr(tl, dtype_name(dtype)),
@@ -58,8 +60,8 @@ def run_pointers(
     RECORD: tl.constexpr = DECODER.layout.record_depth
     origins = stored.words + (rows >> 4) * stored.band_stride + (rows & 15) * FIELD.row_words
     starts = tl.cast(starts, tl.uint32)
-    records = (starts // RECORD).to(tl.int64) * _offset_of(DECODER, -1) + _offset_of(DECODER, INDEX)
-    return origins + (records + starts % RECORD // FIELD.run_depth * (16 * FIELD.row_words))
+    within = starts // RECORD * _offset_of(DECODER, -1) + starts % RECORD // FIELD.run_depth * (16 * FIELD.row_words)
+    return origins + _offset_of(DECODER, INDEX) + within.to(tl.int32)
 
 
 @jit
@@ -76,42 +78,57 @@ def _tile(
 ) -> tl.tensor:
     SLABS: tl.constexpr = (DEPTH + 127) // 128
     PAIRS: tl.constexpr = DEPTH // SLABS // 8
-    GROUP: tl.constexpr = 8 if COLUMNS >= 16 else COLUMNS
     HALVES: tl.constexpr = 2 if COLUMNS >= 16 else 1
-    BANDS: tl.constexpr = COLUMNS // GROUP // HALVES
-    # Threads, then warps, then registers take the rows of a load in turn. In this order they meet the rows that the
-    # matrix instruction expects of them: a warp has a band, and a thread has two rows of it that are eight apart.
-    index = tl.arange(0, SLABS * COLUMNS)[:, None, None]
-    down = index % GROUP + index // GROUP % BANDS * 16 + index // (GROUP * BANDS) % HALVES * 8
-    starts = start + index // COLUMNS * 128
-    inside = down < (columns - first).to(tl.int32)
-    if RAGGED:
-        inside &= starts < depth
+    BANDS: tl.constexpr = (COLUMNS + 15) // 16
     words = ()
-    for each in tl.static_range(field_count(DECODER)):
-        pointers = run_pointers(stored, first + down, starts, each, DECODER)
-        words += (_load(pointers, inside, start, PAIRS * 8, field_of(DECODER, each)),)  # type: ignore[assignment]
-    weights = tl.reshape(expand(words, PAIRS, DECODER), (SLABS, HALVES, BANDS, GROUP, 4, PAIRS, 2))
+    for index in tl.static_range(field_count(DECODER)):
+        loaded = _load(stored, first, columns, start, depth, COLUMNS, DEPTH, RAGGED, index, DECODER)
+        words += (loaded,)  # type: ignore[assignment]
+    weights = tl.reshape(expand(words, PAIRS, DECODER), (SLABS, HALVES, BANDS, COLUMNS // BANDS // HALVES, 4, PAIRS, 2))
     weights = tl.reshape(tl.permute(weights, (2, 1, 3, 0, 5, 4, 6)), (COLUMNS, DEPTH))
     if nvidia_generation() > 0 and DECODER.dtype != tl.float32 and COLUMNS >= 16:
-        # Given an operand that it can trace back to a join, Triton permutes the depth of an mma.sync, and so its sum.
-        weights = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], DECODER.dtype, False, 2)
+        if nvidia_generation() != 90 or COLUMNS < 64 or tl.extra.cuda.num_warps() < 4:
+            # If Triton can trace an operand of mma.sync back to a join, it permutes the depth, and so the sum.
+            weights = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], DECODER.dtype, False, 2)
     return weights
 
 
 @jit
 def _load(
-    pointers: tl.tensor, inside: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, FIELD: tl.constexpr
+    stored: tl.tuple,
+    first: tl.tensor,
+    columns: tl.tensor,
+    start: tl.tensor,
+    depth: tl.tensor,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    RAGGED: tl.constexpr,
+    INDEX: tl.constexpr,
+    DECODER: tl.constexpr,
 ) -> tl.tensor:
-    """A field's words for DEPTH weights, at most a slab, as [rows, 4, words] with the first entry lowest."""
-    WORDS: tl.constexpr = (DEPTH + FIELD.word_depth - 1) // FIELD.word_depth
-    if DEPTH < 128 and FIELD.run_words > 1:
-        pointers += tl.cast(start, tl.uint32) % 128 // (WORDS * FIELD.word_depth) * WORDS
-    pointers += tl.arange(0, FIELD.lanes)[None, :, None] * FIELD.run_words + tl.arange(0, WORDS)[None, None, :]
-    words = tl.load(pointers, inside, 0)
+    """A field's words for a tile, as [slab and row, lane, word], with the tile's first entry lowest."""
+    FIELD: tl.constexpr = field_of(DECODER, INDEX)
+    SLABS: tl.constexpr = (DEPTH + 127) // 128
+    WORDS: tl.constexpr = (DEPTH // SLABS + FIELD.word_depth - 1) // FIELD.word_depth
+    VECTOR: tl.constexpr = 4 if WORDS > 4 else WORDS
+    BANDS: tl.constexpr = (COLUMNS + 15) // 16
+    # A flat load is dealt to threads, then warps, then registers. In this order each thread gets what the matrix
+    # instruction expects of it: a warp has a band, and a thread has one lane of two rows that are eight apart.
+    index = tl.arange(0, SLABS * COLUMNS * 4 * WORDS)
+    lane, row, part = index // VECTOR % 4, index // (4 * VECTOR) % COLUMNS, index // (4 * VECTOR * COLUMNS)
+    down = row % 8 + row // 8 % BANDS * 16 + row // (8 * BANDS) * 8
+    starts = start + part % SLABS * 128
+    inside = down < (columns - first).to(tl.int32)
+    if RAGGED:
+        inside &= starts < depth
+    across = lane * (FIELD.run_words if FIELD.lanes == 4 else 0) + part // SLABS * VECTOR + index % VECTOR
+    if WORDS < FIELD.run_words:
+        across += tl.cast(start, tl.uint32) % 128 // (WORDS * FIELD.word_depth) * WORDS
+    words = tl.load(run_pointers(stored, first + down, starts, INDEX, DECODER) + across, inside, 0)
     if DEPTH < FIELD.word_depth and FIELD.capacity > 1:
         words >>= start % FIELD.word_depth // FIELD.span * FIELD.bits
-    return tl.broadcast_to(words, (words.shape[0], 4, WORDS))
+    words = tl.permute(tl.reshape(words, (WORDS // VECTOR, SLABS * COLUMNS, 4, VECTOR)), (1, 2, 0, 3))
+    return tl.reshape(words, (SLABS * COLUMNS, 4, WORDS))
 
 
 @jit
