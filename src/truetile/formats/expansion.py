@@ -7,7 +7,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from truetile.formats.language import constexpr_function, jit, nvidia_generation, repeat, spread, tl, unpair, widen_pairs
+from truetile.formats.language import (
+    constexpr_function,
+    jit,
+    nvidia_generation,
+    repeat,
+    spread,
+    tl,
+    unpair,
+    widen_pairs,
+)
 
 
 @constexpr_function

@@ -100,10 +100,14 @@ class Packed(Weight):
         return result
 
     def _slices(self, rows: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
-        if self.shape[1]:
-            step = max((_CPU_SLICE if self.device.type == "cpu" else _GPU_SLICE) // self.shape[1], 1)
-            for start in range(0, len(rows), step):
-                yield slice(start, start + step), rows[start : start + step]
+        return ((part, rows[part]) for part in row_slices(len(rows), self.shape[1], self.device))
+
+
+def row_slices(rows: int, depth: int, device: torch.device) -> Iterator[slice]:
+    """The rows in runs that bound the memory of whatever is done to them. A matrix with no depth has none."""
+    if depth:
+        step = max((_CPU_SLICE if device.type == "cpu" else _GPU_SLICE) // depth, 1)
+        yield from (slice(start, start + step) for start in range(0, rows, step))
 
 
 def check_activation_type(dtype: torch.dtype) -> None:

@@ -90,7 +90,9 @@ def _nested_bytes(fields: tl.tuple, FACTOR: tl.constexpr) -> tuple[tl.tensor, tl
 
 
 @jit
-def _nested_affine(scales: tl.tensor, minimums: tl.tensor, shared: tl.tensor, FACTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _nested_affine(
+    scales: tl.tensor, minimums: tl.tensor, shared: tl.tensor, FACTOR: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     unit, minimum_unit = halves(shared, tl.float16)
     unit = repeat(unit.to(tl.float32) * FACTOR, scales.shape[2])
     minimum_unit = repeat(minimum_unit.to(tl.float32) * -1.0, scales.shape[2])

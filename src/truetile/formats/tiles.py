@@ -87,8 +87,9 @@ def _tile(
     weights = tl.reshape(expand(words, PAIRS, DECODER), (SLABS, HALVES, BANDS, COLUMNS // BANDS // HALVES, 4, PAIRS, 2))
     weights = tl.reshape(tl.permute(weights, (2, 1, 3, 0, 5, 4, 6)), (COLUMNS, DEPTH))
     if nvidia_generation() > 0 and DECODER.dtype != tl.float32 and COLUMNS >= 16:
-        if nvidia_generation() != 90 or COLUMNS < 64 or tl.extra.cuda.num_warps() < 4:
+        if nvidia_generation() < 90 or nvidia_generation() >= 120 or COLUMNS < 64 or tl.extra.cuda.num_warps() < 4:
             # If Triton can trace an operand of mma.sync back to a join, it permutes the depth, and so the sum.
+            # The trace ends at an impure statement. The wider instructions keep their order, and need none.
             weights = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], DECODER.dtype, False, 2)
     return weights
 

@@ -15,8 +15,8 @@ class Decoder:
     (first, start) of a [columns, depth] matrix, in the activation type. It reads nothing outside the matrix and gives
     zeros there. `first` is 64-bit, and `start` is a multiple of DEPTH. Unless RAGGED is set, DEPTH divides `depth`.
 
-    `prefetch(stored, first, columns, depth, COLUMNS, DECODER)`, if there is one, asks the L2 cache for the first
-    `depth` elements of the same columns. It runs while earlier kernels still do, so it must load nothing.
+    `prefetch(stored, first, columns, start, depth, COLUMNS, DECODER)`, if there is one, asks the L2 cache for `depth`
+    elements of the same columns, from `start`. It runs while earlier kernels still do, so it must load nothing.
     """
 
     tile: Any = field(repr=False, compare=False)

@@ -6,7 +6,7 @@ from truetile.errors import InputError, UnsupportedError
 from truetile.formats.dense import Dense
 from truetile.formats.gguf import iq4_nl, iq4_xs, mxfp4, q2_k, q3_k, q4_0, q4_1, q4_k, q5_0, q5_1, q5_k, q6_k, q8_0
 from truetile.formats.gguf.blocks import Plain, Quantised
-from truetile.formats.packed import Packed, check_activation_type
+from truetile.formats.packed import Packed, check_activation_type, row_slices
 from truetile.formats.weight import Weight
 from truetile.runtime.checks import expect
 
@@ -34,10 +34,10 @@ def from_gguf(type_name: str, blocks: torch.Tensor, depth: int, dtype: torch.dty
     expect("blocks", blocks, ("rows", depth // kind.block * kind.block_bytes), torch.uint8)
     check_activation_type(dtype)
     if isinstance(kind, Plain):
-        matrix = torch.empty(len(blocks), depth, dtype=kind.dtype, device=blocks.device)
-        if depth:
-            matrix.view(torch.uint8).copy_(blocks)
-        return Dense(matrix.to(dtype))
+        matrix = torch.empty(len(blocks), depth, dtype=dtype, device=blocks.device)
+        for part in row_slices(len(blocks), depth, blocks.device):
+            matrix[part] = blocks[part].flatten().clone().view(kind.dtype).view(-1, depth)  # the clone is aligned
+        return Dense(matrix)
 
     def split(part: slice) -> list[torch.Tensor]:
         rows = blocks[part]
