@@ -1,12 +1,14 @@
 """The matmul's planner, on seeded random problems for every chip."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from truetile.arch import CHIPS, Family, lookup
+from truetile.numerics import packed_segment_depth
 from truetile.ops.linear.plan import candidates, rule
-from truetile.ops.linear.tiles import Problem
+from truetile.ops.linear.tiles import SCRATCH_BYTES, Problem, Scheduled, Unpacking
 from truetile.planning import Evidence
 
 
@@ -72,3 +74,58 @@ def test_few_rows_on_amd_choose_among_four_widths_and_a_pair_counts_as_one_colum
         single, pair = (Problem(rows=4, columns=columns, depth=2048, paired=paired) for paired in (False, True))
         assert [plan.column_tile for plan in candidates(single, lookup(chip))] == [16, 32, 64, 128]
         assert rule(single, lookup(chip)).column_tile == rule(pair, lookup(chip)).column_tile
+
+
+def packed(rows, columns, depth, **traits):
+    segments = packed_segment_depth(columns, depth)
+    traits = {"slabs": True, "up_segment_depth": segments * traits.get("paired", False)} | traits
+    return Problem(rows=rows, columns=columns, depth=depth, packed=True, segment_depth=segments, **traits)
+
+
+@pytest.mark.parametrize("chip", [*CHIPS, "gfx1103", "sm_87", "sm_103"])
+def test_every_packed_candidate_is_legal_and_the_rule_picks_one(chip):
+    arch, draw = lookup(chip), random.Random(chip)
+    for dense in problems(chip):
+        traits = {name: value for name, value in vars(dense).items() if "segment" not in name and name != "packed"}
+        traits |= {"depth": 32 * draw.choice((8, 1)) * draw.randrange(1, 120), "slabs": True}
+        if dense.paired and draw.random() < 0.3:
+            traits |= {"slabs": False, "up_segment_depth": 0}
+        problem = packed(**traits)
+        plans, picked = candidates(problem, arch), rule(problem, arch)
+        assert picked in plans and picked.why and picked.evidence is not Evidence.MEASURED
+        for plan in plans:
+            if isinstance(plan, Unpacking):
+                assert 0 < problem.weights * plan.columns * problem.depth * problem.element_bytes <= SCRATCH_BYTES
+                unpacked = replace(problem, packed=False, slabs=False)
+                for inner in candidates(unpacked, arch):
+                    assert problem.segment_depth % inner.depth_tile == 0 and not inner.split
+                    assert not inner.persistent or inner.totals(unpacked) == 1
+                continue
+            assert plan.shared_bytes(problem, arch) <= arch.shared_bytes and plan.stages >= 2
+            assert problem.segment_depth % plan.depth_tile == 0
+            assert not plan.split or problem.up_segment_depth == problem.paired * problem.segment_depth
+            assert not plan.split or problem.segments > 1
+            assert 0 <= plan.prefetch_depth(problem) <= problem.depth
+            if isinstance(plan, Scheduled):
+                assert arch.gluon and problem.slabs and problem.depth % 256 == 0 and problem.out_copyable
+            if arch.is_amd:
+                assert min(plan.row_tile, plan.column_tile) >= 16
+            if arch.family is Family.BLACKWELL and problem.element_bytes == 2:
+                assert plan.column_tile >= 64 and plan.row_tile >= 16 and plan.warps in (4, 8)
+
+
+def test_a_packed_head_on_rdna35_takes_the_narrowest_tile_at_one_and_two_rows_only():
+    assert [rule(packed(rows, 248_320, 2048), lookup("gfx1151")).column_tile for rows in (1, 2, 4)] == [16, 16, 128]
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_a_narrow_packed_matrix_splits_at_few_rows_and_not_at_many(chip):
+    few, many = (rule(packed(rows, 4096, 4096), lookup(chip)) for rows in (1, 4096))
+    assert few.split
+    assert isinstance(many, Scheduled if chip == "sm_90" else Unpacking)
+
+
+def test_segments_are_pinned():
+    """A change here moves bits, and must raise the numerics' version."""
+    shapes = ((4096, 4096), (4096, 12_288), (4096, 11_008), (576, 1536), (1536, 576), (8191, 2048), (8192, 2048))
+    assert [packed_segment_depth(*shape) for shape in shapes] == [512, 1536, 1536, 512, 0, 512, 0]

@@ -9,7 +9,7 @@ import torch
 from truetile.models.shapes import named_shape
 from truetile.tools.bench import suites
 from truetile.tools.bench.results import OURS, Role
-from truetile.tools.bench.suites import decode, dense, linear, paged, ragged, rope
+from truetile.tools.bench.suites import decode, dense, linear, moe, paged, quantised, ragged, rope
 from truetile.tools.bench.workload import CHECKED, Inputs, Order
 
 CPU = torch.device("cpu")
@@ -17,6 +17,9 @@ TINY = [
     rope.Rotation("table", 1),
     rope.Rotation("positions", 5),
     linear.Linear(48, 64, 3),
+    quantised.Quantised(48, 256, 3),
+    moe.Layer(1, False, 4, 2, 64, 64),
+    moe.Layer(5, True, 4, 2, 64, 64),
     paged.Paged("decode", (1, 1), (40, 17)),
     paged.Paged("mixed", (5, 1, 2), (21, 33, 16)),
     dense.Dense(64, 64, 2, 4, 2, 19, True),
@@ -53,6 +56,13 @@ def test_a_check_catches_each_spoilt_output(workload, references):
         assert check.error(outputs) > check.tolerance
 
 
+@pytest.mark.parametrize("workload", [quantised.Quantised(48, 256, 3), moe.Layer(5, True, 4, 2, 64, 64)], ids=by_name)
+def test_torchs_own_peers_are_called_rightly(workload, references):
+    entries = workload.measure(Order(CPU))["entries"]
+    assert any(name.startswith("torch") for name in entries)
+    assert all("us" in entry for entry in entries.values()), entries
+
+
 @pytest.mark.gpu
 def test_graphs_are_checked_and_timed_on_the_gpu(device):
     with torch.cuda.stream(torch.cuda.Stream(device)):
@@ -79,6 +89,8 @@ def test_no_workload_is_dropped_and_no_target_is_met_without_results():
         **{"from table": 13, "from positions": 13, "linear": 25, "paged": 10},
         **{"head 64": 110, "head 128": 110, "head 192/128": 110, "head 256": 24},
         **{"ragged": 6, "short queries": 8, "decode": 1},
+        **{f"packed, {rows} rows": 5 for rows in (1, 16, 64, 512, 4096)},
+        **{"bf16 experts": 5, "4-bit experts": 5},
     }
     for suite in loaded:
         assert len(set(map(by_name, suite.workloads))) == len(suite.workloads)

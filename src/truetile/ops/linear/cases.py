@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from truetile.formats.synthetic import random_weight
 from truetile.ops.case import TOLERANCE, Case, Draw, Trial
 from truetile.ops.linear import reference
 from truetile.ops.linear.api import gate_up, linear
@@ -43,6 +44,17 @@ def _gate_up(rows: int, columns: int, depth: int, dtype: torch.dtype, activation
     )
 
 
+def _packed(rows: int, columns: int, depth: int, name: str, out_dtype: torch.dtype, device: torch.device) -> Trial:
+    draw, dtype = Draw(device), torch.bfloat16
+    x, weight = draw.normal(rows, depth, dtype=dtype), random_weight(name, columns, depth, dtype, device)
+    bias, residual = draw.normal(columns, dtype=dtype), draw.normal(rows, columns, dtype=dtype)
+    return Trial(
+        run=lambda: [linear(x, weight, bias, residual=residual, out_dtype=out_dtype)],
+        exact=lambda: [reference.linear(x.double(), weight.decode().double(), bias.double(), residual)],
+        tolerance=TOLERANCE[out_dtype],
+    )
+
+
 CASES = [
     Case("decode_unrounded", partial(_linear, 3, 80, 592, torch.bfloat16, out_dtype=torch.float32)),
     Case("prefill_bias_residual", partial(_linear, 300, 272, 192, torch.bfloat16, fused=True)),
@@ -50,4 +62,6 @@ CASES = [
     Case("fp32", partial(_linear, 37, 45, 70, torch.float32, fused=True)),
     Case("gate_up_decode", partial(_gate_up, 2, 112, 320, torch.bfloat16, "silu")),
     Case("gate_up_prefill_gelu", partial(_gate_up, 130, 144, 128, torch.float16, "gelu")),
+    Case("packed_split", partial(_packed, 3, 48, 1280, "Q4_K", torch.float32)),
+    Case("packed_prefill", partial(_packed, 520, 48, 1024, "MLX4_G64", torch.bfloat16)),
 ]

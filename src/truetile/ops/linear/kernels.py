@@ -61,7 +61,7 @@ def matmul(
 ) -> None:
     """A program owns one tile of the output, over the whole depth. A persistent one owns every `programs`th tile.
 
-    Under a split plan it owns one segment of a tile's depth, and the last of a tile's programs to end finishes the tile.
+    Under a split plan it owns one segment of a tile's depth, and the last program of a tile to end finishes it.
     With `up`, `weight` is the gate. What a call does not use is None: the row map, `up`, the bias, the residual, the
     partials and the descriptors, which are separate arguments because a launch cannot nest them in tuples.
     """
@@ -70,7 +70,7 @@ def matmul(
     if PLAN.split:
         own, segment = own // FORM.segments, own % FORM.segments
     if PLAN.prefetch_mib > 0 and overlaps_launches():
-        first, start = _corner(own, sizes, PLAN)[1].to(tl.int64), segment * FORM.segment_depth
+        first, start = corner(own, sizes, PLAN)[1].to(tl.int64), segment * FORM.segment_depth
         if PLAN.split:
             prefetch_depth = tl.minimum(prefetch_depth, depth - start)
         if DECODER.prefetch is not None:
@@ -91,7 +91,7 @@ def matmul(
             behind += tl.num_programs(0)
     elif PLAN.split:
         total, up_total = _product(own, segment, sources, row_map, sizes, DECODER, UP_DECODER, FORM, PLAN)
-        live = (tl.arange(0, PLAN.row_tile) < rows - _corner(own, sizes, PLAN)[0])[None, :]
+        live = (tl.arange(0, PLAN.row_tile) < rows - corner(own, sizes, PLAN)[0])[None, :]
         if leave_partials(partials, own, segment, total, up_total, live, FORM, PLAN):
             total, up_total = add_partials(partials, own, live, FORM, PLAN)
             _finish(own, total, up_total, epilogue, sizes, FORM, PLAN)
@@ -101,7 +101,7 @@ def matmul(
 
 
 @triton.jit
-def _corner(tile: tl.tensor, sizes: Sizes, PLAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def corner(tile: tl.tensor, sizes: Sizes, PLAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A tile's first row and column. Tiles run down a band of rows and then across, so neighbours share both in L2."""
     band_tiles = PLAN.band * tl.cdiv(sizes.columns, PLAN.column_tile)
     top, within = tile // band_tiles * PLAN.band, tile % band_tiles
@@ -121,7 +121,7 @@ def _product(
     FORM: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    row, column = _corner(tile, sizes, PLAN)
+    row, column = corner(tile, sizes, PLAN)
     if row_map is None:
         picked = None
     else:
@@ -243,7 +243,7 @@ def _finish(
     PLAN: tl.constexpr,
 ) -> None:
     """The epilogue. It rounds wherever separate launches would, and so gives their bytes."""
-    row, column = _corner(tile, sizes, PLAN)
+    row, column = corner(tile, sizes, PLAN)
     total = settle(total)
     if epilogue.bias is not None:
         pointers = tile_pointers(epilogue.bias, column, 0, PLAN.column_tile, 1, FORM.far)

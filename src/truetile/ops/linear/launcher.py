@@ -9,12 +9,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from truetile.arch import Arch
 from truetile.formats.dense import Dense, Strided
 from truetile.formats.language import has_far_strides, is_aligned
+from truetile.formats.packed import Packed
 from truetile.formats.weight import Weight
 from truetile.ops.linear.kernels import matmul
 from truetile.ops.linear.partials import Partials
 from truetile.ops.linear.plan import PLANNER
 from truetile.ops.linear.segments import segment_depth
-from truetile.ops.linear.tiles import MatmulPlan, Problem, Unpacking
+from truetile.ops.linear.tiles import MatmulPlan, Problem, Scheduled, Unpacking
 from truetile.ops.linear.unpacking import unpack
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.runtime.counters import counter
@@ -70,6 +71,8 @@ def _run(arch: Arch, call: _Call) -> None:
     plan = PLANNER(problem, arch)
     if isinstance(plan, Unpacking):
         _run_unpacked(arch, call, plan)
+    elif isinstance(plan, Scheduled):
+        _run_scheduled(arch, call, problem, plan)
     else:
         assert isinstance(plan, MatmulPlan)
         _run_tiles(arch, call, problem, plan)
@@ -91,6 +94,7 @@ def _problem(call: _Call) -> Problem:
         copyable=row_map is None and all(map(is_aligned, matrices)),
         out_copyable=all(matrix is None or (is_aligned(matrix) and _vectorises(matrix)) for matrix in (out, residual)),
         packed=len(matrices) <= len(weights),
+        slabs=all(isinstance(each, Packed) for each in weights),
         segment_depth=segment_depths[0],
         up_segment_depth=segment_depths[1] if paired else 0,
     )
@@ -111,6 +115,37 @@ def _run_unpacked(arch: Arch, call: _Call, plan: Unpacking) -> None:
             weights.append(Dense(plain))
         bias, residual = (None if each is None else each[..., run] for each in (call.bias, call.residual))
         _run(arch, call._replace(weights=tuple(weights), out=call.out[:, run], bias=bias, residual=residual))
+
+
+def _run_scheduled(arch: Arch, call: _Call, problem: Problem, plan: Scheduled) -> None:
+    from truetile.ops.linear.hopper import REGISTERS_AT_LAUNCH, input_tiles, matmul_scheduled
+
+    x, weights, out, bias, residual, activation, _, _ = call
+    rows, columns = out.shape
+    launch(
+        matmul_scheduled,
+        min(ceil_div(rows, plan.row_tile) * ceil_div(columns, plan.column_tile), arch.compute_units),
+        x.device,
+        arch,
+        plan,
+        input_tiles(x, plan.row_tile),
+        weights[0].stored,
+        weights[-1].stored,
+        out,
+        out.stride(0) // 16,
+        residual,
+        0 if residual is None else residual.stride(0) // 16,
+        bias,
+        0 if bias is None else bias.stride(0),
+        rows,
+        columns,
+        problem.depth,
+        weights[0].decoder,
+        weights[-1].decoder,
+        Form(activation, ragged=False, far=True, paired=problem.paired, segment_depth=problem.segment_depth),
+        plan,
+        maxnreg=REGISTERS_AT_LAUNCH,
+    )
 
 
 def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> None:

@@ -4,8 +4,10 @@ A warp decodes 16 columns of its own, straight into the matrix instruction's ope
 16 columns. Every row tile decodes its weights again, which makes long row tiles worth more than with dense weights.
 """
 
+from dataclasses import replace
+
 from truetile.arch import Family
-from truetile.ops.linear.tiles import MatmulPlan
+from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Scheduled
 
 _ANY = float("inf")
 
@@ -42,11 +44,15 @@ def _tile(rows: int, columns: int, depth: int, stages: int, prefetch_mib: int = 
 
 # By the most rows that they suit, from narrowest to widest.
 HOPPER = {
-    16: (_tile(16, 16, 128, 5, 16), _tile(16, 32, 128, 5, 16), _tile(16, 64, 128, 5, 16), _tile(16, 128, 128, 4, 16)),
-    _ANY: (_tile(64, 64, 128, 4, 16), _tile(128, 64, 128, 3), _tile(256, 128, 128, 3)),
+    16: (_tile(16, 16, 128, 5, 16), _tile(16, 32, 128, 5, 16), _tile(16, 64, 128, 4, 16), _tile(16, 128, 128, 4, 16)),
+    _ANY: (_tile(64, 64, 128, 3, 16), _tile(128, 64, 128, 3), _tile(128, 128, 128, 3)),
 }
-HOPPER_SEARCH = {
-    16: (_tile(16, 32, 256, 4, 16), _tile(16, 64, 256, 3, 16), _tile(16, 64, 128, 5)),
-    _ANY: (_tile(128, 128, 128, 3),),
-}
-HOPPER_UNPACKS_FROM = 2048  # rows
+HOPPER_SEARCH = (  # for few rows
+    _tile(16, 32, 256, 4, 16),
+    _tile(16, 64, 128, 6),
+    replace(_tile(16, 64, 128, 4, 16), warps=2),  # mma.sync, where Triton waits for each wgmma in turn
+)
+SCHEDULED = tuple(
+    Scheduled(row_tile=rows, column_tile=128, depth_tile=PACKED_STEP, warps=4, stages=stages, persistent=True)
+    for rows, stages in ((64, 8), (128, 6), (256, 3))
+)

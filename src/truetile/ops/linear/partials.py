@@ -46,7 +46,9 @@ def add_partials(
     """Fold a tile's segments in order, whichever order they ended in."""
     total = tl.full((PLAN.column_tile, PLAN.row_tile), 0.0, tl.float32)
     up_total = total
-    for segment in tl.static_range(FORM.segments):
+    # Unrolled loads wait together, but their registers count against the main loop's occupancy.
+    TOGETHER: tl.constexpr = min(FORM.segments, max(128 // PLAN.row_tile // (2 if FORM.paired else 1), 1))
+    for segment in tl.range(FORM.segments, loop_unroll_factor=TOGETHER):
         total = fold(total, tl.load(_places(partials, tile, segment, 0, FORM, PLAN), live, 0.0, cache_modifier=".cg"))
         if FORM.paired:
             part = tl.load(_places(partials, tile, segment, 1, FORM, PLAN), live, 0.0, cache_modifier=".cg")

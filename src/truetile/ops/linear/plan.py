@@ -6,15 +6,20 @@ from typing import Any
 
 from truetile.arch import Arch, Family
 from truetile.ops.linear import hopper_table, packed_table
-from truetile.ops.linear.tiles import SCRATCH_BYTES, MatmulPlan, Problem, Unpacking, fit
+from truetile.ops.linear.tiles import PACKED_STEP, SCRATCH_BYTES, MatmulPlan, Problem, Scheduled, Unpacking, fit
 from truetile.planning import Evidence, Plan, Planner, ceil_div
 
 FEW_ROWS = 16
 _MOST_SPLIT_ROWS = 128  # beyond this, the partial sums outweigh the weights many times
+_UNPACKS_FROM_ROWS = 1024
 _UNPACKED_GRAIN = 256  # columns: every tile divides it
+
+# Of the scheduled kernel: the totals that a thread can hold, and a tile's fixed cost, counted in rows.
+_SCHEDULED_TOTALS, _SCHEDULED_OVERHEAD = 128, 24
 
 # The waves that a launch should give each compute unit. Few rows wait on memory, and need more of them to hide it.
 _WAVES_FOR_FEW_ROWS, _WAVES_FOR_MANY_ROWS = 16, 4
+_PROGRAMS_FOR_FEW_PACKED_ROWS = 2.5
 
 # (row tile, column tile, depth step, warps, stages), from narrowest to widest: for few rows, and then for many.
 _Tiles = tuple[tuple[int, int, int, int, int], ...]
@@ -52,9 +57,11 @@ _TILES = {
 def candidates(problem: Problem, arch: Arch) -> Sequence[Plan]:
     if problem.packed:
         plans = [*tiles_for(problem, arch), *_split_tiles(problem, arch)]
-        if _has_table(problem, arch):
-            search = _for_rows(packed_table.HOPPER_SEARCH, problem)
-            plans += (fit(replace(plan, split=_can_split(problem)), problem, arch) for plan in search)
+        if _has_table(problem, arch) and problem.rows <= FEW_ROWS:
+            split = _can_split(problem)
+            plans += (fit(replace(plan, split=split), problem, arch) for plan in packed_table.HOPPER_SEARCH)
+        scheduled = _scheduled(problem, arch)
+        plans += scheduled + [replace(plan, turns=False) for plan in scheduled[-1:]]
         return [*dict.fromkeys(plans), *_unpackings(problem)]
     if _has_table(problem, arch):
         plans = [*(choice.plan for choice in _choices(problem)), *_for_rows(hopper_table.SEARCH, problem)]
@@ -83,6 +90,11 @@ def pick_tile(plans: Sequence[MatmulPlan], problem: Problem, arch: Arch) -> Matm
     if arch.is_rdna35 and problem.rows <= 2:
         why = "on RDNA 3.5, one or two rows keep the most loads in flight with the narrowest tile"
         return replace(plans[0], why=why, evidence=evidence)
+    if few and problem.packed and not arch.is_amd:
+        # Every width launches the same waves. Wide tiles read the input less often, and narrow ones spread more evenly.
+        least = _PROGRAMS_FOR_FEW_PACKED_ROWS * arch.compute_units
+        plan = next((plan for plan in reversed(plans) if plan.programs(problem) >= least), plans[0])
+        return replace(plan, why=f"the widest tile that still launches {least:,.0f} programs, or else the narrowest")
     waves = (_WAVES_FOR_FEW_ROWS if few else _WAVES_FOR_MANY_ROWS) * arch.compute_units
     for plan in reversed(plans):
         programs = plan.programs(problem)
@@ -102,14 +114,39 @@ def rule(problem: Problem, arch: Arch) -> Plan:
 
 
 def _packed_rule(problem: Problem, arch: Arch) -> Plan:
-    if _has_table(problem, arch) and problem.rows >= packed_table.HOPPER_UNPACKS_FROM:
+    if problem.rows > 64 and (scheduled := _scheduled(problem, arch)):
+        # Its programs stay resident, so a last round that is nearly empty costs as much as a full one.
+        best = min(
+            scheduled,
+            key=lambda plan: ceil_div(plan.tiles(problem), arch.compute_units) * (plan.row_tile + _SCHEDULED_OVERHEAD),
+        )
+        if problem.rows >= _UNPACKS_FROM_ROWS or _mostly_fills(best, problem, arch):
+            return replace(best, why="one warpgroup decodes while the other multiplies, in the fewest, fullest rounds")
+    if problem.rows >= _UNPACKS_FROM_ROWS:
         for plan in _unpackings(problem):
             return replace(plan, why="with so many rows, decoding the weights once costs less than once a row tile")
     folded, split = tiles_for(problem, arch), _split_tiles(problem, arch)
-    if split and (problem.rows <= FEW_ROWS or 4 * folded[0].programs(problem) < 3 * arch.compute_units):
+    if split and (problem.rows <= FEW_ROWS or not _mostly_fills(folded[0], problem, arch)):
         plan = pick_tile(split, problem, arch)
         return replace(plan, why=f"{problem.segments} segments side by side fill the chip better; {plan.why}")
     return pick_tile(folded, problem, arch)
+
+
+def _mostly_fills(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
+    return plan.programs(problem) >= 0.7 * arch.compute_units
+
+
+def _scheduled(problem: Problem, arch: Arch) -> list[Scheduled]:
+    """Its steps are two whole slabs, and its loads and stores are aligned."""
+    whole_steps = problem.depth > 0 and problem.depth % (2 * PACKED_STEP) == 0
+    aligned = problem.copyable and problem.out_copyable and problem.element_bytes == 2
+    if not (arch.gluon and problem.slabs and whole_steps and aligned and problem.rows > FEW_ROWS):
+        return []
+    return [
+        plan
+        for plan in packed_table.SCHEDULED
+        if plan.row_tile <= max(problem.rows, 64) and plan.totals(problem) * plan.row_tile // 2 <= _SCHEDULED_TOTALS
+    ]
 
 
 def _can_split(problem: Problem) -> bool:

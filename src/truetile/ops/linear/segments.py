@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from truetile import formats
+from truetile.formats import concatenate
 from truetile.formats.weight import Weight
 from truetile.numerics import packed_segment_depth
 
@@ -19,14 +19,14 @@ def segment_depth(weight: Matrix, columns: int | None = None) -> int:
 
 
 def side_by_side(weights: Sequence[Matrix]) -> tuple[Matrix, ...]:
-    """The fewest weights for which `linear` gives the bits of these. Neighbours are joined if format and segments allow."""
+    """Join the neighbours that share a format and keep their segments, so that `linear` gives the same bits sooner."""
     runs: list[Matrix] = []
     for weight in weights:
         joined = None
         if runs:
             segments = segment_depth(weight, runs[-1].shape[0] + weight.shape[0])
             if segment_depth(runs[-1]) == segment_depth(weight) == segments:
-                joined = formats.concatenate([runs[-1], weight])
+                joined = concatenate([runs[-1], weight])
         if joined is None:
             runs.append(weight)
         else:

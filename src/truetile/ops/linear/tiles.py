@@ -11,6 +11,7 @@ _SHORTEST_STEP = 64  # below this, the depth step could make AMD's compiler pick
 PACKED_STEP = 128  # a shorter step loads only part of each packed word
 _PACKED_BLOCK = 256
 _BARRIER_BYTES = KIB
+_SCHEDULED_STORE_BYTES = 33 * KIB
 SCRATCH_BYTES = 128 * KIB * KIB  # the most that one call holds of decoded weights
 
 
@@ -27,6 +28,7 @@ class Problem:
     copyable: bool = True  # the input and every plain weight are aligned matrices, which a copy engine can fetch
     out_copyable: bool = True  # and so are the output and the residual
     packed: bool = False  # some weight needs a decoder
+    slabs: bool = False  # every weight is stored in slabs
     segment_depth: int = 0  # from the numerics; 0 is one chain
     up_segment_depth: int = 0
 
@@ -92,6 +94,16 @@ class MatmulPlan(Plan):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Scheduled(MatmulPlan):
+    """The scheduled Hopper kernel, whose stages hold only the input."""
+
+    turns: bool = True  # its two warpgroups multiply in strict alternation
+
+    def shared_bytes(self, problem: Problem, arch: Arch) -> int:
+        return self.stages * self.row_tile * self.depth_tile * problem.element_bytes + _SCHEDULED_STORE_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
 class Unpacking(Plan):
     """Decode the weights into scratch, some columns at a time, and multiply those under a dense plan."""
 
@@ -112,7 +124,8 @@ def fit(plan: MatmulPlan, problem: Problem, arch: Arch) -> MatmulPlan:
     if segment_depth := problem.segment_depth or problem.up_segment_depth:
         depth = math.gcd(depth, segment_depth)
     while plan.totals(problem) * rows * columns > _most_totals(problem, arch) * plan.warps * arch.wave:
-        rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
+        shortest = 16 if problem.packed else columns  # a packed tile keeps its columns, which its warps share out
+        rows, columns = (rows // 2, columns) if rows > shortest else (rows, columns // 2)
     copy_out = plan.copy_out and copy_engine and problem.out_copyable
     # An fp32 tile leaves a persistent program too few stages, and with two totals ptxas waits for each wgmma in turn.
     persistent = plan.persistent and copy_out and problem.out_bytes == 2 and plan.totals(problem) == 1
@@ -128,7 +141,10 @@ def fit(plan: MatmulPlan, problem: Problem, arch: Arch) -> MatmulPlan:
         persistent=persistent,
     )
     while plan.shared_bytes(problem, arch) > arch.shared_bytes and plan.stages > 1:
-        plan = replace(plan, stages=plan.stages - 1)
+        if plan.stages == 2 and plan.depth_tile > _SHORTEST_STEP:
+            plan = replace(plan, depth_tile=plan.depth_tile // 2)
+        else:
+            plan = replace(plan, stages=plan.stages - 1)
     return plan
 
 
@@ -136,4 +152,6 @@ def _most_totals(problem: Problem, arch: Arch) -> int:
     """How many fp32 totals a thread can hold beside its operands."""
     if problem.element_bytes == 4 or arch.family is Family.RDNA2:
         return 16
+    if problem.packed and arch.family is Family.RDNA:  # each lane decodes a whole row of the operand
+        return 32
     return 128 if arch.family in (Family.HOPPER, Family.BLACKWELL) and problem.out_copyable else 64

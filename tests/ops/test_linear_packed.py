@@ -1,0 +1,194 @@
+"""`linear` and `gate_up` on packed weights: segments, split or folded, mixed formats and scratch."""
+
+import pytest
+import torch
+
+import truetile
+from truetile.errors import InputError, UnsupportedError
+from truetile.formats.synthetic import random_weight
+from truetile.numerics import packed_segment_depth
+from truetile.ops.case import TOLERANCE, Draw, Trial, relative_error, same_bits
+from truetile.ops.linear import launcher, plan
+from truetile.ops.linear.api import side_by_side
+from truetile.ops.linear.tiles import Scheduled, Unpacking
+from truetile.ops.registry import under_each_plan
+from truetile.planning import choosing
+from truetile.runtime.compiling import compiling_ahead
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def matrix(name, columns, depth, device, dtype=BF16, seed=1):
+    if name == "dense":
+        return Draw(device, seed).normal(columns, depth, dtype=dtype, scale=depth**-0.5)
+    return random_weight(name, columns, depth, dtype, device, seed)
+
+
+def unrounded(x, weight):
+    return truetile.linear(x, weight, out_dtype=FP32)
+
+
+def summed_in_segments(x, weight):
+    """The numerics spelled out, with the dense kernel as each segment's chain."""
+    length, decoded = packed_segment_depth(*weight.shape) or weight.shape[1], weight.decode()
+    return sum(unrounded(*pair) for pair in zip(x.split(length, 1), decoded.split(length, 1), strict=True))
+
+
+def forcing(wanted):
+    """Run packed weights under the first candidate that is wanted."""
+    return choosing(lambda op, problem, default, plans: next(filter(wanted, plans)) if problem.packed else default)
+
+
+def splits(plan):
+    return getattr(plan, "split", False)
+
+
+def folds(plan):
+    return not splits(plan)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "depth"), [("Q4_K", BF16, 1792), ("MLX4_G64", FP16, 1600), ("Q8_0", FP32, 1056)]
+)
+def test_split_and_folded_add_the_segments_left_to_right(name, dtype, depth, device, poisoned):
+    x, weight = Draw(device).normal(3, depth, dtype=dtype), matrix(name, 13, depth, device, dtype)
+    expected = summed_in_segments(x, weight)
+    assert not same_bits(expected, unrounded(x, weight.decode()))
+    for wanted in (splits, folds):
+        with forcing(wanted):
+            assert same_bits(unrounded(x, weight), expected)
+
+
+def test_a_row_has_the_same_bits_among_any_number_of_rows(device):
+    counts = (1, 2, 17, 128, 4096) if device.type == "cuda" else (1, 17, 130)
+    columns, depth = (1040, 4096) if device.type == "cuda" else (16, 1024)
+    x, weight = Draw(device).normal(counts[-1], depth, dtype=BF16), matrix("MLX4_G64", columns, depth, device)
+    expected = summed_in_segments(x, weight)
+    assert relative_error(expected, x.double() @ weight.decode().double().T) <= TOLERANCE[FP32]
+    for count in counts:
+        assert same_bits(unrounded(x[-count:], weight), expected[-count:])
+
+
+@pytest.mark.parametrize("wanted", [splits, folds])
+@pytest.mark.parametrize("names", [("Q4_K", "Q6_K"), ("dense", "Q8_0"), ("Q8_0", "dense")])
+def test_halves_of_different_formats_give_the_bytes_of_separate_launches(names, wanted, device):
+    x = Draw(device).normal(2, 1024, dtype=BF16)
+    gate, up = (matrix(name, 16, 1024, device, seed=seed) for seed, name in enumerate(names, 1))
+    if wanted is splits and "dense" in names:  # a dense half is one chain, which no plan may cut
+        with pytest.raises(StopIteration), forcing(splits):
+            truetile.gate_up(x, gate, up)
+        return
+    expected = truetile.linear(x, gate, activation="silu") * truetile.linear(x, up)
+    with forcing(wanted):
+        assert same_bits(truetile.gate_up(x, gate, up), expected)
+
+
+def test_relu_squared_gives_the_bytes_of_separate_launches(anywhere):
+    draw, weight = Draw(anywhere), matrix("Q4_0", 24, 64, anywhere)
+    x, bias, residual = (draw.normal(*shape, dtype=BF16) for shape in ((3, 64), (24,), (3, 24)))
+    x[2] = float("nan")
+    fused = truetile.linear(x, weight, bias, activation="relu2", residual=residual)
+    assert same_bits(fused[:2], (truetile.linear(x, weight, bias).relu().square() + residual)[:2])
+    assert fused[2].isnan().all()
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_scratch_is_bounded_and_keeps_the_bits(paired, device, poisoned, monkeypatch):
+    columns, depth = 272, 128 if paired else 1024
+    draw, weight = Draw(device), matrix("Q5_0", columns, depth, device)
+    x, bias, residual = (draw.normal(*shape, dtype=BF16) for shape in ((130, depth), (columns,), (130, columns)))
+    up, sizes, unpack = matrix("dense", columns, depth, device), [], launcher.unpack
+
+    def run():
+        if paired:
+            return truetile.gate_up(x, up, weight)
+        return truetile.linear(x, weight, bias, residual=residual, out_dtype=FP32)
+
+    monkeypatch.setattr(plan, "SCRATCH_BYTES", 256 * depth * 2 * (1 + paired))
+    monkeypatch.setattr(launcher, "unpack", lambda *arguments: (sizes.append(len(arguments[-1])), unpack(*arguments)))
+    with forcing(lambda each: isinstance(each, Unpacking)):
+        unpacked = run()
+    assert sizes == [256, 16]
+    assert same_bits(unpacked, run() if paired else summed_in_segments(x, weight) + bias + residual)
+
+
+def test_a_tuple_of_weights_fills_slices_of_one_output(anywhere, poisoned):
+    draw = Draw(anywhere)
+    x, bias, residual = (draw.normal(*shape, dtype=BF16) for shape in ((2, 2, 64), (53,), (2, 2, 53)))
+    weights = matrix("Q4_0", 32, 64, anywhere), matrix("dense", 5, 64, anywhere), matrix("Q8_0", 16, 64, anywhere)
+    parts = zip(weights, bias.split((32, 5, 16)), strict=True)
+    expected = torch.cat([truetile.linear(x, *part) for part in parts], -1) + residual
+    assert same_bits(truetile.linear(x, weights, bias, residual=residual), expected)
+    assert truetile.linear(x, weights, bias, residual=residual, out=residual) is residual
+    assert same_bits(residual, expected)
+
+
+def test_weights_are_joined_only_where_format_and_segments_allow():
+    def joined(*parts):
+        weights = [matrix(name, columns, depth, torch.device("cpu")) for name, columns, depth in parts]
+        return [weight.shape[0] for weight in side_by_side(weights)]
+
+    assert joined(("Q4_K", 32, 1024), ("Q4_K", 16, 1024), ("Q6_K", 16, 1024)) == [48, 16]
+    assert joined(("dense", 8176, 32), ("dense", 16, 32), ("Q4_0", 16, 32)) == [8192, 16]
+    assert joined(("Q4_0", 8176, 1024), ("Q4_0", 16, 1024), ("Q4_0", 16, 1024)) == [8176, 32]
+
+
+def test_bad_tuples_and_activations_are_refused():
+    x, weight = torch.ones(2, 8), torch.ones(2, 8)
+    with pytest.raises(InputError, match="weight is an empty tuple"):
+        truetile.linear(x, ())
+    with pytest.raises(InputError, match=r"x must have shape \(..., 7\)"):
+        truetile.linear(x, (weight, weight[:, :7]))
+    with pytest.raises(InputError, match="out lies within the memory of weight"):
+        truetile.linear(x, (x, weight), out=weight[:, :4])
+    with pytest.raises(UnsupportedError, match="activation 'relu' is not supported"):
+        truetile.linear(x, weight, activation="relu")
+
+
+def each_plan(run):
+    trial = Trial(lambda: [run()], list, 0)
+    with compiling_ahead():
+        list(under_each_plan(trial))
+    return ((each, result) for each, (result,) in under_each_plan(trial))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 100, 1100])
+@pytest.mark.parametrize(("name", "columns"), [("MLX4_G64", 4368), ("Q4_K", 8272)])
+def test_every_plan_gives_the_bits_of_the_numerics(name, columns, rows, device, poisoned):
+    x, weight = Draw(device).normal(rows, 1792, dtype=BF16), matrix(name, columns, 1792, device)
+    expected = summed_in_segments(x, weight)
+    assert [each for each, result in each_plan(lambda: unrounded(x, weight)) if not same_bits(result, expected)] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("columns", [4368, 8272])
+def test_the_scheduled_pair_gives_the_bytes_of_separate_launches(columns, device, poisoned):
+    if torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
+        pytest.skip("needs Hopper")
+    x = Draw(device).normal(600, 1792, dtype=FP16)
+    gate, up = (matrix(name, columns, 1792, device, FP16) for name in ("Q4_K", "Q6_K"))
+    expected = summed_in_segments(x, gate).half().relu().square() * summed_in_segments(x, up).half()
+    with forcing(lambda each: isinstance(each, Scheduled)):
+        assert same_bits(truetile.gate_up(x, gate, up, activation="relu2"), expected)
+    assert same_bits(truetile.gate_up(x, gate, up, activation="relu2"), expected)
+
+
+@pytest.mark.gpu
+def test_split_launches_leave_their_counters_at_zero_and_replay_in_a_graph(device):
+    x, weight = Draw(device).normal(4, 4096, dtype=BF16), matrix("Q4_K", 4096, 4096, device)
+
+    def twice():
+        with forcing(splits):
+            return truetile.linear(truetile.linear(x, weight), weight)
+
+    twice()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = twice()
+    for seed in range(1, 20):
+        x.copy_(Draw(device, seed).normal(4, 4096, dtype=BF16))
+        graph.replay()
+        with forcing(folds):
+            expected = truetile.linear(truetile.linear(x, weight), weight)
+        assert same_bits(replayed, expected) and same_bits(twice(), expected)
