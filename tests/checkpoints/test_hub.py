@@ -1,6 +1,8 @@
 """The real hub client against a stand-in hub on the loopback interface."""
 
 import hashlib
+import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -8,8 +10,10 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 from tiny_models import edit_json, write_tiny_model
+from tiny_quantised import tiny_gguf, write_gguf, write_tiny_mlx
 
 import truetile
+from truetile.checkpoints.gguf.names import pick
 from truetile.checkpoints.hub import _bar_class
 from truetile.errors import CheckpointError, UnsupportedError
 
@@ -18,18 +22,23 @@ pytestmark = pytest.mark.usefixtures("references")
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        hub, name = self.server, self.path.rpartition("/")[2]
+        hub, name = self.server, re.sub(r".*/resolve/\w+/", "", self.path)
+        listing = self.path.startswith("/api/models/")
         status, code = hub.refusals.get(name) or hub.refusals.get("*") or (200, None)
-        if status == 200 and not (hub.folder / name).exists():
+        files = {path.relative_to(hub.folder).as_posix(): path for path in hub.folder.rglob("*.*")}
+        if status == 200 and not listing and name not in files:
             status, code = 404, hub.absent_code
-        data = (hub.folder / name).read_bytes() if status == 200 else b""
+        data = files[name].read_bytes() if status == 200 and not listing else b""
+        if status == 200 and listing:
+            siblings = [{"rfilename": name} for name in files]
+            data = json.dumps({"id": "owner/name", "sha": "a" * 40, "siblings": siblings}).encode()
         self.send_response(status)
         headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha256(data).hexdigest(), "Content-Length": len(data)}
         for header, value in (headers | ({"X-Error-Code": code} if code else {})).items():
             self.send_header(header, str(value))
         self.end_headers()
         if self.command == "GET":
-            hub.downloads += [name] if status == 200 else []
+            hub.downloads += [name] if status == 200 and not listing else []
             self.wfile.write(data)
 
     do_GET = do_HEAD
@@ -106,6 +115,52 @@ def test_offline_with_nothing_cached(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE is set"):
         reply()
+
+
+def test_a_tag_downloads_only_its_own_shards_and_only_once(hub, tmp_path, monkeypatch):
+    model = tiny_gguf(tmp_path)
+    (hub.folder / "Q8_0").mkdir()
+    write_gguf(hub.folder / "Q8_0" / "tiny-Q8_0.gguf", *model, split_max_tensors=11)
+    write_gguf(hub.folder / "tiny-Q4_0.gguf", model[0] | {"tokenizer.ggml.pre": "new"}, model[1], split_max_tensors=11)
+    expected = reply(tmp_path)
+    assert reply("owner/name:q8_0") == reply("owner/name:Q8_0") == expected
+    with pytest.raises(UnsupportedError, match="pre-tokenizer 'new'"):
+        reply("owner/name:Q4_0")
+    with pytest.raises(CheckpointError, match=r"no GGUF files tagged Q6_K.*tiny-Q4_0"):
+        reply("owner/name:Q6_K")
+    hub.refusals["*"] = (503, None)
+    assert reply("owner/name:Q8_0") == expected
+    with pytest.raises(CheckpointError, match="HTTP 503"):
+        reply("owner/name:Q6_K")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert reply("owner/name:Q8_0") == expected
+    with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE is set"):
+        reply("owner/name:Q6_K")
+    shards = [f"Q8_0/tiny-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+    assert hub.downloads == [*shards, "tiny-Q4_0-00001-of-00002.gguf"]
+
+
+def test_which_file_a_tag_means():
+    meant = {
+        "Q4_0": "m.Q4_0.gguf",
+        "f16": "m-F16.gguf",
+        "BF16": "m-BF16.gguf",
+        "Q2_K": "m-q2_k.gguf",
+        "Q2_K_L": "m-Q2_K_L-imat.gguf",
+        "UD-Q6_K": "m-UD-Q6_K.gguf",
+        "m-Q6_K.gguf": "m-Q6_K.gguf",
+    }
+    names = [*meant.values(), "m.Q4_0_4_4.gguf", "m-IQ4_0.gguf", "mmproj-F16.gguf", "m-q2_k-00001-of-00002.gguf"]
+    assert {tag: pick("owner/name", names, tag) for tag in meant} == meant
+    with pytest.raises(CheckpointError, match=r"2 GGUF files tagged Q6_K.*'m-Q6_K.gguf', 'm-UD-Q6_K.gguf'$"):
+        pick("owner/name", names, "Q6_K")
+    with pytest.raises(CheckpointError, match="no GGUF files: drop :Q6_K"):
+        pick("owner/name", ["config.json", "../m-Q6_K.gguf"], "Q6_K")
+
+
+def test_an_mlx_repository(hub, tmp_path):
+    hub.folder = write_tiny_mlx(tmp_path / "mlx", tmp_path, {})
+    assert reply() == reply(tmp_path)
 
 
 def test_xet_downloads_report_one_rising_count():

@@ -60,7 +60,8 @@ class Shards:
         module = name.removesuffix(".weight")
         if self.recipe and len(shape) > 1 and f"{module}.scales" in self:
             codes = self._mapped(name, ("U32",)).view(torch.int32)
-            planes = (codes, self._mapped(f"{module}.scales", _FLOATS), self._mapped(f"{module}.biases", _FLOATS))
+            scales = self._mapped(f"{module}.scales", _FLOATS)
+            planes = (codes, scales, self._mapped(f"{module}.biases", (self._type(f"{module}.scales"),)))
             return Stored(name, planes, self.recipe.packing(module, planes, shape))
         tensor = self._mapped(name, (*_FLOATS, "F64"))
         if tensor.shape != shape:
@@ -73,10 +74,13 @@ class Shards:
     def expect_only(self, used: Set[str]) -> None:
         """The config states every option, and other tensors are leftovers that transformers ignores too."""
 
+    def _type(self, name: str) -> str:
+        return self.files[name].get_slice(name).get_dtype()
+
     def _mapped(self, name: str, types: tuple[str, ...]) -> torch.Tensor:
         if name not in self.files:
             raise CheckpointError(f"{self.owner} lacks the tensor {name}: use the weights that go with its config.json")
-        if (found := self.files[name].get_slice(name).get_dtype()) not in types:
+        if (found := self._type(name)) not in types:
             raise UnsupportedError(f"tensor {name} is {found}: use a checkpoint that has it in {' or '.join(types)}")
         return self.files[name].get_tensor(name)
 
