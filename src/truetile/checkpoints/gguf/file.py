@@ -27,7 +27,7 @@ class _Reader(GGUFReader):
         return super()._get_field_parts(orig_offs, raw_type)
 
     def metadata(self) -> dict[str, Any]:
-        values = {}
+        values: dict[str, Any] = {}
         for key, field in self.fields.items():
             if field.types[0] == GGUFValueType.ARRAY:
                 values[key] = self.arrays[field.offset + sum(part.nbytes for part in field.parts[:3])].items

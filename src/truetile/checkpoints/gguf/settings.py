@@ -26,7 +26,13 @@ _MULTIPLIERS = {
 _YARN = {"attention_factor": "yarn_attn_factor", "beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
 
 # Keys that change no result, and the value at which each of some others changes none. For the rest that is 0.
-_NOTES = ("tensor_data_layout", "vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length")
+_NOTES = (
+    "tensor_data_layout",
+    "vocab_size",
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+    "expert_shared_feed_forward_length",  # a shared expert is refused by its tensors
+)
 _NEUTRAL = dict.fromkeys(
     (
         "attention.causal",
