@@ -5,6 +5,7 @@ import torch
 
 import truetile
 from truetile.errors import InputError, UnsupportedError
+from truetile.formats.packed import Packed
 from truetile.formats.synthetic import random_weight
 from truetile.numerics import packed_segment_depth
 from truetile.ops.case import TOLERANCE, Draw, Trial, relative_error, same_bits
@@ -124,8 +125,12 @@ def test_a_tuple_of_weights_fills_slices_of_one_output(anywhere, poisoned):
 
 
 def test_weights_are_joined_only_where_format_and_segments_allow():
+    def blank(name, columns, depth):
+        row = matrix(name, 1, depth, torch.device("cpu"))
+        return row.expand(columns, depth) if name == "dense" else Packed(row.format, (columns, depth), BF16, row.device)
+
     def joined(*parts):
-        weights = [matrix(name, columns, depth, torch.device("cpu")) for name, columns, depth in parts]
+        weights = [blank(name, columns, depth) for name, columns, depth in parts]
         return [weight.shape[0] for weight in side_by_side(weights)]
 
     assert joined(("Q4_K", 32, 1024), ("Q4_K", 16, 1024), ("Q6_K", 16, 1024)) == [48, 16]

@@ -122,9 +122,8 @@ def _packed_rule(problem: Problem, arch: Arch) -> Plan:
         )
         if problem.rows >= _UNPACKS_FROM_ROWS or _mostly_fills(best, problem, arch):
             return replace(best, why="one warpgroup decodes while the other multiplies, in the fewest, fullest rounds")
-    if problem.rows >= _UNPACKS_FROM_ROWS:
-        for plan in _unpackings(problem):
-            return replace(plan, why="with so many rows, decoding the weights once costs less than once a row tile")
+    if problem.rows >= _UNPACKS_FROM_ROWS and (unpacked := _unpackings(problem)):
+        return replace(unpacked[0], why="with so many rows, decoding the weights once costs less than once a row tile")
     folded, split = tiles_for(problem, arch), _split_tiles(problem, arch)
     if split and (problem.rows <= FEW_ROWS or not _mostly_fills(folded[0], problem, arch)):
         plan = pick_tile(split, problem, arch)

@@ -13,7 +13,7 @@ from truetile.tools.bench.contest import Contest
 from truetile.tools.bench.results import OURS, Role, Row, Verdict, geometric_mean, lowest, microseconds, ratio
 from truetile.tools.bench.suites import Suite
 from truetile.tools.bench.suites.linear import ROWS, SHAPES
-from truetile.tools.bench.workload import CHECKED, Call, Check, Contender, Inputs, spread
+from truetile.tools.bench.workload import CHECKED, Call, Check, Contender, Inputs, Outputs, spread
 
 FORMAT, OTHER_FORMATS = "MLX4_G64", ("Q4_K", "Q6_K", "Q8_0")
 BYTES_A_WEIGHT = 4.5 / 8
@@ -69,11 +69,17 @@ class Quantised(Contest):
 
         def ours(name: str, role: Role, format: str) -> Contender:
             weights = packed_copies(inputs, format, self.columns, self.depth)
-            call: Call = lambda i: [truetile.linear(x[i], weights[i], out=out[i])]  # noqa: E731
+
+            def call(i: int) -> Outputs:
+                return [truetile.linear(x[i], weights[i], out=out[i])]
+
             return Contender(name, role, lambda: call, check(lambda: weights[CHECKED].decode(columns.long())))
 
         plain = inputs.normal(self.columns, self.depth, scale=self.depth**-0.5)
-        cublas: Call = lambda i: [torch.mm(x[i], plain[i].T, out=out[i])]  # noqa: E731
+
+        def cublas(i: int) -> Outputs:
+            return [torch.mm(x[i], plain[i].T, out=out[i])]
+
         contenders = [
             ours(OURS, Role.OURS, FORMAT),
             *(ours(format, Role.ALSO, format) for format in OTHER_FORMATS),
@@ -115,8 +121,9 @@ def verdicts(rows: Mapping[str, Row]) -> list[Verdict]:
         return (rows.get(workload.name) for workload in WORKLOADS if workload.rows == count)
 
     def share_of_bandwidth(row: Row | None) -> float | None:
-        time = microseconds(row)
-        return row and time and row["bytes"] / (time * 1e-6) / row["run"]["bandwidth"]  # type: ignore[return-value]
+        if row is None or (time := microseconds(row)) is None:
+            return None
+        return row["bytes"] / (time * 1e-6) / row["run"]["bandwidth"]
 
     both = (_CUBLAS, _INT4)
     targets = ((1, both, 1.25), (16, both, 1.8), (64, both[:1], 1.2), (512, both[:1], 0.8), (4096, both[:1], 0.8))
@@ -127,8 +134,8 @@ def verdicts(rows: Mapping[str, Row]) -> list[Verdict]:
             for count, peers, bound in targets
         ),
         lowest("the head at 1 and 16 rows, as a share of memory bandwidth", 0.7, map(share_of_bandwidth, heads)),
-        *(
-            geometric_mean(f"{count} rows, Q4_K against MLX", 1 / 1.15, (ratio(r, [OURS], "Q4_K") for r in at(count)))
+        *(  # at most 15% longer
+            geometric_mean(f"{count} rows, Q4_K against MLX", 0.87, (ratio(r, [OURS], "Q4_K") for r in at(count)))
             for count in ROWS
         ),
     ]
