@@ -46,7 +46,7 @@ class Draw:
 
 
 def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
-    """The error's norm over the answer's. Where the answer is not finite, anything but the same value is infinite error."""
+    """The error's norm over the answer's. Where the answer is not finite, any other value is infinite error."""
     result, exact = result.double(), exact.to(result.device, torch.float64)
     finite = exact.isfinite()
     if result.shape != exact.shape or not ((result == exact) | (result.isnan() & exact.isnan()))[~finite].all():

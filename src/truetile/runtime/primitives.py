@@ -30,7 +30,7 @@ def await_inputs(BRIEF: tl.constexpr = False) -> None:
 
 @triton.jit
 def halve_to(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Add the two halves of each row until WIDTH columns are left. Unlike `tl.sum`, the order is the same in any layout."""
+    """Add the two halves of each row until WIDTH columns are left. Unlike in `tl.sum`, no layout alters the order."""
     for _ in tl.static_range(16):
         if values.shape[1] > WIDTH:
             values = tl.sum(tl.reshape(values, (values.shape[0], 2, values.shape[1] // 2)), 1)

@@ -19,7 +19,7 @@ from truetile.ops.attention.call import (
     mask_of,
     scoring,
 )
-from truetile.runtime.checks import FLOATS, INDICES, expect, expect_writable
+from truetile.runtime.checks import FLOATS, INDICES, expect, expect_apart, expect_writable
 from truetile.runtime.device import arch_of
 
 __all__ = ["WorkLists", "attention", "paged_attention", "ragged_attention"]
@@ -64,7 +64,7 @@ def attention(
     expect("k", k, ordered(batch, "keys", "kv_heads", size), q.dtype, q.device)
     expect("v", v, (*k.shape[:3], "size"), q.dtype, q.device)
     check_heads(canonical(q), canonical(k), canonical(v))
-    out, lse = _outputs(q, v, out, (batch, heads, queries) if return_lse else None, query_lengths is not None)
+    out, lse = _outputs(q, k, v, out, (batch, heads, queries) if return_lse else None, query_lengths is not None)
     call = Call(
         q=canonical(q),
         k=canonical(k),
@@ -112,7 +112,7 @@ def ragged_attention(
     expect("key_starts", key_starts, query_starts.shape, INDICES, q.device)
     if len(query_starts) == 0:
         raise InputError("query_starts is empty: it needs one element more than there are sequences")
-    out, lse = _outputs(q, v, out, (q.shape[1], q.shape[0]) if return_lse else None, True)
+    out, lse = _outputs(q, k, v, out, (q.shape[1], q.shape[0]) if return_lse else None, True)
     call = Call(
         q=q[None],
         k=k[None],
@@ -171,7 +171,7 @@ def paged_attention(
     sequences = len(page_table)
     expect("key_lengths", key_lengths, (sequences,), INDICES, q.device)
     lse_shape = (sequences, q.shape[2], q.shape[1]) if batched else (q.shape[1], q.shape[0])
-    out, lse = _outputs(q, v_cache, out, lse_shape if return_lse else None, query_starts is not None)
+    out, lse = _outputs(q, k_cache, v_cache, out, lse_shape if return_lse else None, query_starts is not None)
 
     def canonical(tensor: torch.Tensor) -> torch.Tensor:
         return tensor if batched else tensor.unsqueeze(1 if query_starts is None else 0)
@@ -203,8 +203,6 @@ def _run(call: Call) -> None:
         raise InputError(f"work must be a truetile.WorkLists or None, and is a {type(call.work).__name__}")
     if call.out.numel() == 0 or call.sequences == 0:
         return
-    if call.out.data_ptr() in (call.k.data_ptr(), call.v.data_ptr()):
-        raise InputError("out is the keys or values, which are still read as it is written: pass a tensor of its own")
     arch = arch_of(call.q.device)
     if arch is None:
         reference.attend(call)
@@ -220,7 +218,12 @@ def _expect_queries(q: torch.Tensor, shape: tuple[str, ...]) -> None:
 
 
 def _outputs(
-    q: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None, lse_shape: tuple[int, ...] | None, has_gaps: bool
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor | None,
+    lse_shape: tuple[int, ...] | None,
+    has_gaps: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """With `has_gaps`, some rows may belong to no sequence, and no kernel visits those."""
     shape = (*q.shape[:-1], v.shape[-1])
@@ -229,6 +232,8 @@ def _outputs(
     else:
         expect("out", out, shape, (q.dtype, torch.float32), q.device)
         expect_writable("out", out)
+        in_place = (out.data_ptr(), out.stride(), out.dtype) == (q.data_ptr(), q.stride(), q.dtype)
+        expect_apart("out", out, k=k, v=v, q=None if in_place else q)
     if lse_shape is None:
         return out, None
     lse = q.new_empty(lse_shape, dtype=torch.promote_types(q.dtype, torch.float32))

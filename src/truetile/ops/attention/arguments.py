@@ -19,8 +19,8 @@ class View(NamedTuple):
 
 def view_of(tensor: torch.Tensor) -> View:
     """An axis of one element has no meaningful stride, so it gets one that neither spoils alignment nor recompiles."""
-    strides = [stride if size > 1 else 16 for stride, size in zip(tensor.stride()[:3], tensor.shape, strict=False)]
-    return View(tensor, *strides, tensor.stride(3))
+    batch, token, head = (tensor.stride(axis) if tensor.shape[axis] > 1 else 16 for axis in range(3))
+    return View(tensor, batch, token, head, tensor.stride(3))
 
 
 class Sizes(NamedTuple):
@@ -33,7 +33,7 @@ class Sizes(NamedTuple):
     kv_heads: Any
     group: Any
     head_blocks: Any  # the tiles that cover one run of tokens in every head
-    section: Any  # a dense grid runs this many (sequence, head block) pairs together, longest tiles first
+    section: Any  # how many (sequence, head block) pairs or list entries run together, to share L2
     left: Any
     right: Any
     table_row: Any  # strides from here on

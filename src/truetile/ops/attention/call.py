@@ -45,7 +45,7 @@ class Mask:
 
 @dataclass(slots=True, kw_only=True)
 class Call:
-    """Tensors are views of (batch, tokens, heads, size). Ragged ones have a batch of 1, and a cache's batch is its pages."""
+    """Tensors are views of (batch, tokens, heads, size). A ragged batch is 1, and a cache's is its pages."""
 
     q: torch.Tensor
     k: torch.Tensor

@@ -1,4 +1,4 @@
-"""Turns a call into launches: the work list if lengths are on the device, the main kernel, and the merge if it splits."""
+"""Turns a call into launches: the work list if there are lengths, the main kernel, and the merge if it splits."""
 
 import math
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from truetile.runtime.launch import launch
 
 _LOG2E = math.log2(math.e)
 _SECTION_BYTES = 16 * 2**20  # the keys and values that a masked dense grid keeps in L2 at a time
+_LISTED_SECTION = 32
 _SPARE_PROGRAMS = 8  # for each compute unit, to take the items that splitting adds
 
 
@@ -129,8 +130,11 @@ def _sizes(call: Call, problem: Problem, plan: AttentionPlan) -> Sizes:
         return (0,) * count if tensor is None else (*tensor.stride(), 0)[:count]
 
     blocks, section = head_blocks(problem, plan), 1
-    if problem.traits.right and plan.chiplets == 1:
-        head_bytes = max(problem.keys, 1) * (call.k.shape[3] + call.v.shape[3]) * call.k.element_size()
+    key_bytes = (call.k.shape[3] + call.v.shape[3]) * call.k.element_size()
+    if problem.traits.listed:
+        section = _LISTED_SECTION if problem.queries * problem.kv_heads * key_bytes > 2 * _SECTION_BYTES else 1
+    elif problem.traits.right and plan.chiplets == 1:
+        head_bytes = max(problem.keys, 1) * key_bytes
         section = min(max(_SECTION_BYTES // head_bytes, 1) * blocks // problem.kv_heads, call.sequences * blocks)
     return Sizes(
         call.sequences,

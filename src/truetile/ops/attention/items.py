@@ -60,7 +60,8 @@ def item_count(work: tl.tensor, sizes: Sizes, TRAITS: tl.constexpr, PLAN: tl.con
 def locate(index: tl.tensor, work: tl.tensor, sizes: Sizes, TRAITS: tl.constexpr, PLAN: tl.constexpr) -> Item:
     index = tl.cast(index, tl.int32)  # the interpreter's loops count in Python ints
     if TRAITS.listed:
-        entry, block = work + HEADER + index // sizes.head_blocks * ENTRY, index % sizes.head_blocks
+        nth, block = _listed_tile(index, tl.load(work), sizes)
+        entry = work + HEADER + nth * ENTRY
         sequence, first_query, queries, position, first_key, begin, end, slot = [
             tl.load(entry + field) for field in (0, 1, 2, 3, 4, 5, 6, 7)
         ]
@@ -74,6 +75,22 @@ def locate(index: tl.tensor, work: tl.tensor, sizes: Sizes, TRAITS: tl.constexpr
     blocks = tl.cdiv(sizes.group, PLAN.pack)
     kv_head, first_member = block // blocks, block % blocks * PLAN.pack
     return Item(sequence, first_query, queries, position, first_key, begin, end, slot, kv_head, first_member)
+
+
+@triton.jit
+def _listed_tile(index: tl.tensor, entries: tl.tensor, sizes: Sizes) -> tuple[tl.tensor, tl.tensor]:
+    """An entry of the work list, and a head block.
+
+    Each entry runs in all its heads before the next, unless their keys would overflow L2. Then a section of entries
+    runs one head after another, except at the list's end, where the order by length matters more.
+    """
+    nth, block = index // sizes.head_blocks, index % sizes.head_blocks
+    if sizes.section > 1:
+        first = nth // sizes.section * sizes.section
+        if first + 2 * sizes.section <= entries:
+            within = index - first * sizes.head_blocks
+            nth, block = first + within % sizes.section, within // sizes.section
+    return nth, block
 
 
 @triton.jit

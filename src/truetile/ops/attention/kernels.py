@@ -154,7 +154,7 @@ def _load_tile(
     live = start + within < item.end
     if TRAITS.left:
         live = live & (start + within >= item.begin)
-    # A key lies `within` rows past row `first` of a batch entry or page. Only a gathered page needs 64 bits for each key.
+    # A key lies `within` rows past row `first` of a batch entry or page. Only a gather needs 64 bits a key.
     batch, first = item.sequence * 0 if TRAITS.ragged_keys else item.sequence, item.first_key + start
     if TRAITS.paged:
         pages = keys.page_table + item.sequence.to(tl.int64) * sizes.table_row

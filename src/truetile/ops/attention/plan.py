@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from itertools import product
 
 from truetile.arch import Arch, Family
 from truetile.numerics import AttentionNumerics
 from truetile.planning import Evidence, Plan, Planner, ceil_div, ceil_power_of_two
 
 WARPGROUP_ROWS = 64  # the rows of one wgmma
+# Registers a thread, by the number of computing warpgroups: at launch, for those, and for the other warps.
+REGISTERS = {1: (168, 248, 88), 2: (168, 232, 40), 3: (128, 160, 32)}
 COPY_COLUMNS = 64  # one 128-byte swizzled copy is this many 16-bit elements wide
 
 
@@ -64,7 +67,7 @@ class Traits:
 
     @property
     def copied_head(self) -> int:
-        """The columns of Q and K that the scheduled kernel holds. The copy engine fills those past the head with zeros."""
+        """The columns of Q and K that the scheduled kernel holds. Those past the head are zeros."""
         return ceil_div(self.head_size, COPY_COLUMNS) * COPY_COLUMNS
 
     @property
@@ -99,8 +102,9 @@ class AttentionPlan(Plan):
     page_aligned: bool = False  # a key tile lies within one page, which is looked up once
     stream_hint: str = ""
     chiplets: int = 1  # above 1, each chiplet gets one contiguous range of the grid
-    query_buffers: int = 1  # scheduled only: with two, the next tile's queries load early
-    take_turns: bool = False  # scheduled only: warpgroups issue their matrix work in rotation
+    held_queries: bool = False  # scheduled only: queries stay in registers, and not in shared memory
+    scores_ahead: bool = False  # scheduled only: the next tile is scored during this one's softmax
+    skips_decay: bool = False  # scheduled only: a warp whose top scores did not move leaves its values alone
 
     @property
     def tokens(self) -> int:
@@ -158,7 +162,7 @@ def shared_bytes(traits: Traits, plan: AttentionPlan, arch: Arch) -> int:
     """An upper estimate of a program's shared memory."""
     tile = traits.numerics.key_tile
     if plan.pipeline is Pipeline.SCHEDULED:
-        operands = plan.query_buffers * plan.rows * traits.copied_head
+        operands = plan.rows * traits.copied_head
         operands += plan.stages * tile * (traits.copied_head + traits.copied_value)
         return 2 * operands + (4 * plan.rows * traits.copied_value if traits.segmented else 0) + 2048
     if plan.stages == 1 and arch.is_amd:  # operands pass through one at a time, on their way to registers
@@ -200,16 +204,17 @@ planner: Planner[Problem, AttentionPlan] = Planner("attention", candidates, choo
 
 @dataclass(frozen=True, kw_only=True)
 class MergePlan(Plan):
+    early: bool = True  # the next kernel may start while this one still waits
     segments: int  # that are loaded before the first is merged
 
 
 def merge_candidates(value_width: int, arch: Arch) -> list[MergePlan]:
     """Each holds at most 96 loaded values a thread."""
     plans = []
-    for columns, segments in ((1, 16), (1, 32), (1, 8), (2, 24), (4, 16), (4, 8)):
+    for columns, segments in ((2, 24), (1, 16), (1, 32), (4, 16)):
         warps = min(max(value_width // (columns * arch.wave), 1), 16)
         plans.append(MergePlan(warps=warps, segments=segments, why="a merge waits on loads, so it makes many at once"))
-    return list(dict.fromkeys(plans))
+    return list(dict.fromkeys([*plans, replace(plans[0], early=False)]))
 
 
 merge_planner: Planner[int, MergePlan] = Planner(
@@ -217,10 +222,23 @@ merge_planner: Planner[int, MergePlan] = Planner(
 )
 
 
+def _registers(traits: Traits, plan: AttentionPlan) -> int:
+    """What a computing thread of the scheduled kernel holds: scores, weights, values, and some 30 odds and ends."""
+    scores = traits.numerics.key_tile // 2 * (2 if plan.scores_ahead else 1)
+    queries = traits.copied_head // 4 if plan.held_queries else 0
+    return scores + traits.numerics.key_tile // 4 + traits.copied_value // 2 + queries + 30
+
+
 def _fits(problem: Problem, plan: AttentionPlan, arch: Arch) -> bool:
-    if plan.pipeline is Pipeline.SCHEDULED and plan.warpgroups == 3 and problem.traits.copied_value > 64:
-        return False  # three warpgroups get 160 registers a thread
+    if plan.pipeline is Pipeline.SCHEDULED and _registers(problem.traits, plan) > REGISTERS[plan.warpgroups][1]:
+        return False
     return shared_bytes(problem.traits, plan, arch) <= arch.shared_bytes
+
+
+# What a key tile takes with one, two and three warpgroups, and what starting and ending an item adds, in such steps.
+_STEP_COSTS = {1: 1.0, 2: 1.42, 3: 1.8}
+_ITEM_STEPS = 0.7
+_SHORT_QUERIES, _LONG_QUERIES = 1024, 2048
 
 
 def _scheduled(problem: Problem, arch: Arch) -> AttentionPlan:
@@ -238,28 +256,50 @@ def _scheduled(problem: Problem, arch: Arch) -> AttentionPlan:
         split=traits.segmented,
         evidence=Evidence.MEASURED,
     )
-    wide = replace(narrow, rows=2 * WARPGROUP_ROWS)
-    # A paged plan follows the longest query run alone, so that an engine can compile all of them ahead.
-    tiles = tile_count(replace(problem, sequences=1, queries=queries) if traits.paged else problem, narrow)
     if queries * pack <= WARPGROUP_ROWS:
         plan = replace(narrow, why="one warpgroup holds every query of a sequence")
-    elif tiles <= arch.compute_units:
-        plan = replace(narrow, why="even 64-row tiles leave compute units idle")
-    elif not _fits(problem, wide, arch):
-        plan = replace(narrow, why="two warpgroups would not fit in shared memory")
     else:
-        plan = replace(wide, why="two warpgroups share each key tile, and one multiplies while the other exponentiates")
-    roomier = replace(plan, query_buffers=2)
-    return roomier if not traits.paged and _fits(problem, roomier, arch) else plan
+        # A paged plan follows the longest query run alone, so that an engine can compile all of them ahead.
+        sized = replace(problem, sequences=1, queries=queries, keys=queries) if traits.paged else problem
+        heights = (replace(narrow, rows=warpgroups * WARPGROUP_ROWS) for warpgroups in (1, 2, 3))
+        plan = min(
+            (plan for plan in heights if _fits(problem, plan, arch)), key=lambda plan: _duration(sized, plan, arch)
+        )
+        plan = replace(plan, why=f"tiles of {plan.rows} rows best trade shared keys against idle compute units")
+    deeper = replace(plan, stages=3)
+    if not traits.paged and problem.queries <= _SHORT_QUERIES and _fits(problem, deeper, arch):
+        plan = replace(deeper, why=f"{plan.why}; short items need a third stage to keep loads in flight")
+    long = (queries if traits.paged else problem.queries) >= _LONG_QUERIES
+    for wanted, switches in (
+        (long and plan.warpgroups < 3 and traits.copied_value == 64, {"scores_ahead": True, "stages": 3}),
+        (long and plan.warpgroups == 2 and not traits.segmented and traits.copied_value > 64, {"held_queries": True}),
+        (long and traits.copied_value > 64, {"skips_decay": True}),
+    ):
+        if wanted and _fits(problem, switched := replace(plan, **switches), arch):
+            plan = switched
+    return plan
+
+
+def _duration(problem: Problem, plan: AttentionPlan, arch: Arch) -> float:
+    """An estimate of the launch's time, in steps of one warpgroup alone."""
+    traits, tiles = problem.traits, tile_count(problem, plan)
+    keys = problem.queries if traits.listed else problem.keys
+    longest = ceil_div(keys, traits.numerics.key_tile) + _ITEM_STEPS
+    if traits.right:  # long tiles go first and short ones fill the gaps
+        mean = longest - min(problem.queries - plan.tokens, keys) / traits.numerics.key_tile / 2
+        steps = max(longest, tiles * mean / arch.compute_units + _ITEM_STEPS)
+    else:
+        steps = longest * ceil_div(tiles, arch.compute_units)
+    return steps * _STEP_COSTS[plan.warpgroups]
 
 
 def _scheduled_variants(problem: Problem, arch: Arch, pipeline: Pipeline) -> Iterator[AttentionPlan]:
     base = _scheduled(problem, arch)
-    for warpgroups in (1, 2, 3):
-        for stages, query_buffers in ((2, 1), (2, 2), (3, 1), (3, 2)):
-            for take_turns in (False, True)[:warpgroups]:
-                rows = warpgroups * WARPGROUP_ROWS
-                yield replace(base, rows=rows, stages=stages, query_buffers=query_buffers, take_turns=take_turns)
+    yield from (replace(base, rows=warpgroups * WARPGROUP_ROWS) for warpgroups in (1, 2, 3))
+    yield from (replace(base, stages=stages) for stages in (2, 3))
+    for held_queries, skips_decay in product((False, True), repeat=2):
+        yield replace(base, held_queries=held_queries, skips_decay=skips_decay)
+    yield replace(base, rows=min(base.rows, 128), stages=3, scores_ahead=not base.scores_ahead)
     yield replace(base, pack=1)
 
 

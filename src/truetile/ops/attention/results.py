@@ -75,7 +75,7 @@ def merge_segments(
     PLAN: tl.constexpr,
 ) -> None:
     """One program finishes one head of a split query at a time, merging its segments from left to right."""
-    await_inputs(BRIEF=True)
+    await_inputs(BRIEF=PLAN.early)
     WIDTH: tl.constexpr = TRAITS.value_width
     AT_ONCE: tl.constexpr = PLAN.segments
     sizes = revealed(disguised)

@@ -115,7 +115,7 @@ def list_work(
     TRAITS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """One program writes the entries of OWN sequences. It reads all lengths to find their place, so none waits for another.
+    """One program writes the entries of OWN sequences. It finds their place from all lengths, and waits for none.
 
     Whole sequences come first, the longest in front and each from its last tile back. The segments of split ones, which
     are short, fill in at the end. `room` is how many entries the list holds, and `merges` is None if nothing may split.

@@ -55,7 +55,8 @@ class Tile(NamedTuple):
 _TOKEN_ELEMENTS = 40 * 128
 _NVIDIA_RULE = (
     (32, Tile(Grid.HEADS, 4, 1, 4, fenced=False), "few tokens wait on latency, so each lane gets the least work"),
-    (math.inf, Tile(Grid.HEADS, 8, 4, 4), "short programs stream memory in order and leave no tail"),
+    (256, Tile(Grid.HEADS, 8, 4, 4), "narrow lanes fill the chip in one wave"),
+    (math.inf, Tile(Grid.HEADS, 16, 4, 2), "short programs stream memory in order and leave no tail"),
 )
 _NVIDIA_EVIDENCE: dict[str, Evidence] = {"sm_90": Evidence.MEASURED}  # by chip, where the rule is more than a default
 

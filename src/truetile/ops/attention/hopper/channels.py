@@ -34,7 +34,6 @@ class Channels(NamedTuple):
     k: Ring
     v: Ring
     v_loaded: Any  # full, but not yet scrubbed
-    turns: Any
 
 
 @gluon.constexpr_function
@@ -86,12 +85,12 @@ def allocate(DTYPE: gl.constexpr, TRAITS: gl.constexpr, PLAN: gl.constexpr) -> C
     WIDTH: gl.constexpr = head_block(TRAITS)
     BLOCKS: gl.constexpr = TRAITS.copied_head // WIDTH
     GROUPS: gl.constexpr = PLAN.warpgroups
-    queries = [_tiles(DTYPE, PLAN.query_buffers, BLOCKS, ROWS, WIDTH, 1) for _ in (0, 1, 2)[:GROUPS]]
+    queries = [_tiles(DTYPE, 1, BLOCKS, ROWS, WIDTH, 1) for _ in (0, 1, 2)[:GROUPS]]
     keys = _tiles(DTYPE, PLAN.stages, BLOCKS, TILE, WIDTH, GROUPS)
     values = _tiles(DTYPE, PLAN.stages, 1, TILE, TRAITS.copied_value, GROUPS)
     items = Ring(_words(), _barriers(_ITEMS_AHEAD, 1), _barriers(_ITEMS_AHEAD, GROUPS + 1 + scrubs(TRAITS)))
     loaded = _barriers(PLAN.stages, 1) if scrubs(TRAITS) else values.full
-    return Channels(items, _words(), queries, keys, values, loaded, _barriers(GROUPS, 1))
+    return Channels(items, _words(), queries, keys, values, loaded)
 
 
 @gluon.jit

@@ -4,7 +4,7 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from truetile.ops.attention import softmax
 from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, revealed
@@ -12,6 +12,7 @@ from truetile.ops.attention.hopper.channels import (
     NO_MORE,
     ROWS,
     Channels,
+    Ring,
     read_word,
     receive,
     scrubs,
@@ -25,7 +26,6 @@ from truetile.ops.attention.items import WHOLE, Item, Places, hide, locate, rows
 from truetile.ops.attention.results import store_finished, store_partial
 from truetile.ops.attention.segments import next_bound
 from truetile.ops.attention.softmax import HIDDEN, Row
-from truetile.runtime.gluon import barrier
 
 # Where an accumulator's elements lie: the (row, column) step of each bit of a thread's lane, then of its warp.
 _LANE_STEPS = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]]
@@ -50,7 +50,7 @@ def _spilled(columns: int) -> gl.SharedLinearLayout:
 
 @gluon.constexpr_function
 def _stored(columns: int) -> gl.DistributedLinearLayout:
-    """One exchange between neighbouring lanes gives a thread four adjacent columns, so that stores fill whole sectors."""
+    """One exchange between neighbouring lanes gives a thread four adjacent columns, so stores fill whole sectors."""
     registers = [[0, 1], [0, 2], [8, 0], *_column_steps(16, columns)]
     return gl.DistributedLinearLayout(registers, [[0, 8], *_LANE_STEPS[1:]], _WARP_STEPS, [], [ROWS.value, columns])
 
@@ -87,7 +87,7 @@ def consume(
             needed = tiles_until(item, seen_until(last, item, sizes, TRAITS), TRAITS)
             counts = (nth_item, nth_tile, needed)
             total = _sweep(item, rows, channels, earlier, counts, scale, sizes, TRAITS, PLAN, GROUP)
-            _pass_over(channels, nth_tile + needed, nth_tile + tiles, PLAN, GROUP)
+            _pass_over(channels, nth_tile + needed, nth_tile + tiles)
             token, head, live = rows_of(item, rows, sizes, PLAN)
             if scrubs(TRAITS):
                 spoilt = read_word(channels.spoilt, slot_of(channels.items.full, nth_item))
@@ -103,7 +103,7 @@ def consume(
         else:
             wait(channels.q[GROUP].full, nth_item)
             signal(channels.q[GROUP].free, nth_item)
-            _pass_over(channels, nth_tile, nth_tile + tiles, PLAN, GROUP)
+            _pass_over(channels, nth_tile, nth_tile + tiles)
         signal(channels.items.free, nth_item)
         nth_item, nth_tile = nth_item + 1, nth_tile + tiles
         index = receive(channels.items, nth_item)
@@ -136,26 +136,33 @@ def _sweep(
     lanes = gl.zeros((ROWS, LANES), gl.float32, SCORES)
     values = gl.zeros((ROWS, WIDTH), gl.float32, VALUES)
 
-    query_slot = wait(channels.q[GROUP].full, nth_item)
-    scoring = _start_scores(channels, query_slot, first_tile, TRAITS, PLAN, GROUP)
-    _end_turn(channels, PLAN, GROUP)
+    queries = _take_queries(channels.q[GROUP], nth_item, TRAITS, PLAN)
+    scoring = _start_scores(queries, channels.k, first_tile, TILE)
     if TRAITS.segmented:
         earlier.store(values)
         earlier_top, earlier_weight, bound = top, gl.zeros_like(top), next_bound(item.begin, TRAITS)
-    scores = warpgroup_mma_wait(0, (scoring,))
-    _release_operands(channels, nth_item, first_tile, tiles == 1, GROUP)
+    scores, last = warpgroup_mma_wait(0, (scoring,)), first_tile + tiles - 1
+    if PLAN.scores_ahead:  # past the end it scores the last tile again, since a wgmma in a branch would be serialised
+        scoring = _start_scores(queries, channels.k, gl.minimum(first_tile + 1, last), TILE)
+    else:
+        _release_operands(channels, nth_item, first_tile, last, PLAN, GROUP)
     scores = _masked(scores, item.begin, open_end, positions, item, sizes, TRAITS)
     weights, _, top, lanes = softmax.step(scores, top, lanes, scale, _align)
     rounded = _round_in_pairs(weights, DTYPE)
+    if PLAN.scores_ahead:
+        ahead = warpgroup_mma_wait(0, (scoring,))
+        _release_operands(channels, nth_item, first_tile, last, PLAN, GROUP)
 
     for tile in range(1, tiles):
-        # The matrix unit scores this tile and then weighs the last one's values, while these warps exponentiate.
+        # The matrix unit scores this tile or the next, and weighs the last one's values, while the warps exponentiate.
         nth, start = first_tile + tile, item.begin + tile * TILE
-        scoring = _start_scores(channels, query_slot, nth, TRAITS, PLAN, GROUP)
+        scoring = _start_scores(queries, channels.k, gl.minimum(nth + 1, last) if PLAN.scores_ahead else nth, TILE)
         weighing = _start_values(channels, rounded, values, nth - 1)
-        _end_turn(channels, PLAN, GROUP)
-        scores = warpgroup_mma_wait(1, (scoring,))
-        _release_operands(channels, nth_item, nth, tile == tiles - 1, GROUP)
+        if PLAN.scores_ahead:
+            scores = ahead
+        else:
+            scores = warpgroup_mma_wait(1, (scoring,))
+            _release_operands(channels, nth_item, nth, last, PLAN, GROUP)
         scores = _masked(scores, start, open_end, positions, item, sizes, TRAITS)
         if TRAITS.segmented:  # an empty row makes the decay 0, which empties the values too
             ended_top, ended_lanes = top, lanes
@@ -163,7 +170,11 @@ def _sweep(
         weights, decay, top, lanes = softmax.step(scores, top, lanes, scale, _align)
         # This wait passes at once. Its branch keeps the assembler from hoisting the next one above the exponentials.
         wait(channels.v.full, nth - 1)
-        values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
+        if PLAN.scores_ahead:
+            ahead, values, rounded = warpgroup_mma_wait(0, (scoring, weighing, rounded))
+            _release_operands(channels, nth_item, nth, last, PLAN, GROUP)
+        else:
+            values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
         signal(channels.v.free, nth - 1)
         rounded = _round_in_pairs(weights, DTYPE)
         if TRAITS.segmented:
@@ -172,11 +183,11 @@ def _sweep(
                 merged = softmax.merge(Row(earlier_top, earlier_weight, earlier.load(VALUES)), ended, scale, _align)
                 earlier.store(merged.weighted)
                 earlier_top, earlier_weight, bound = merged.top, merged.weight, next_bound(start, TRAITS)
-        values *= _align(decay, values)
+        values = _decayed(values, decay, PLAN)
 
-    weighing = _start_values(channels, rounded, values, first_tile + tiles - 1)
+    weighing = _start_values(channels, rounded, values, last)
     values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
-    signal(channels.v.free, first_tile + tiles - 1)
+    signal(channels.v.free, last)
     total = softmax.close(top, lanes, values, _align)
     if TRAITS.segmented:
         total = softmax.merge(Row(earlier_top, earlier_weight, earlier.load(VALUES)), total, scale, _align)
@@ -184,24 +195,54 @@ def _sweep(
 
 
 @gluon.jit
-def _start_scores(
-    channels: Channels,
-    query_slot: gl.tensor,
-    nth: gl.tensor,
-    TRAITS: gl.constexpr,
-    PLAN: gl.constexpr,
-    GROUP: gl.constexpr,
-) -> Any:
-    queries, keys = channels.q[GROUP].slots, channels.k.slots
-    BLOCKS: gl.constexpr = TRAITS.copied_head // keys.shape[2]
-    slot = wait(channels.k.full, nth)
-    _await_turn(channels, nth, PLAN, GROUP)
-    TILE: gl.constexpr = TRAITS.numerics.key_tile
+def _take_queries(ring: Ring, nth_item: gl.tensor, TRAITS: gl.constexpr, PLAN: gl.constexpr) -> gl.tuple:
+    """The blocks of an item's queries. Held in registers, they free their buffer at once."""
+    wait(ring.full, nth_item)
+    blocks = [ring.slots.index(block) for block in (0, 1, 2)[: ring.slots.shape[0]]]
+    if PLAN.held_queries:
+        OPERAND: gl.constexpr = gl.DotOperandLayout(0, _accumulator(TRAITS.numerics.key_tile), 2)
+        blocks = [block.load(OPERAND) for block in blocks]
+        fence_async_shared()
+        signal(ring.free, nth_item)
+    return blocks
+
+
+@gluon.jit
+def _start_scores(queries: gl.tuple, keys: Ring, nth: gl.tensor, TILE: gl.constexpr) -> Any:
+    slot = wait(keys.full, nth)
     scores = gl.zeros((ROWS, TILE), gl.float32, _accumulator(TILE))
-    for block in gl.static_range(BLOCKS):
-        q, k = queries.index(query_slot * BLOCKS + block), keys.index(slot * BLOCKS + block)
-        scores = warpgroup_mma(q, k.permute((1, 0)), scores, use_acc=block > 0, is_async=True)
+    for block in gl.static_range(len(queries)):
+        k = keys.slots.index(slot * len(queries) + block).permute((1, 0))
+        scores = warpgroup_mma(queries[block], k, scores, use_acc=block > 0, is_async=True)
     return scores
+
+
+@gluon.constexpr_function
+def _decay_unless_one(count: int) -> str:
+    """PTX over a thread's `count` values, in place, and their factors. The first and third are its two rows'."""
+    factors = 2 * count
+    test = f"setp.eq.f32 p, ${factors}, 1.0; setp.eq.and.f32 p, ${factors + 2}, 1.0, p; vote.sync.all.pred p, p, -1;"
+    products = " ".join(f"mul.rn.f32 ${i}, ${i}, ${factors + i};" for i in range(count))
+    return f"{{.reg .pred p; {test} @p bra.uni SAME; {products} SAME:}}"
+
+
+@gluon.constexpr_function
+def _in_place(count: int) -> str:
+    return ",".join(["=f"] * count + [str(i) for i in range(count)] + ["f"] * count)
+
+
+@gluon.jit
+def _decayed(values: gl.tensor, decay: gl.tensor, PLAN: gl.constexpr) -> gl.tensor:
+    """values x decay. Far into a sequence a warp's top scores seldom move, and a factor of 1 changes no bit."""
+    COUNT: gl.constexpr = values.shape[1] // 2
+    decay = _align(decay, values)
+    if PLAN.skips_decay:
+        values = gl.inline_asm_elementwise(
+            _decay_unless_one(COUNT), _in_place(COUNT), [values, decay], gl.float32, True, COUNT
+        )
+    else:
+        values *= decay
+    return values
 
 
 @gluon.jit
@@ -224,10 +265,10 @@ def _start_values(channels: Channels, pairs: gl.tensor, values: gl.tensor, nth: 
 
 @gluon.jit
 def _release_operands(
-    channels: Channels, nth_item: gl.tensor, nth: gl.tensor, last: gl.tensor, GROUP: gl.constexpr
+    channels: Channels, nth_item: gl.tensor, nth: gl.tensor, last: gl.tensor, PLAN: gl.constexpr, GROUP: gl.constexpr
 ) -> None:
     signal(channels.k.free, nth)
-    if last:
+    if not PLAN.held_queries and nth == last:
         signal(channels.q[GROUP].free, nth_item)
 
 
@@ -249,25 +290,10 @@ def _masked(
 
 
 @gluon.jit
-def _pass_over(channels: Channels, first: gl.tensor, stop: gl.tensor, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
+def _pass_over(channels: Channels, first: gl.tensor, stop: gl.tensor) -> None:
     """Let go of the tiles that only other warpgroups need."""
     for nth in range(first, stop):
         wait(channels.k.full, nth)
-        _await_turn(channels, nth, PLAN, GROUP)
-        _end_turn(channels, PLAN, GROUP)
         signal(channels.k.free, nth)
         wait(channels.v.full, nth)
         signal(channels.v.free, nth)
-
-
-@gluon.jit
-def _await_turn(channels: Channels, nth: gl.tensor, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
-    if PLAN.take_turns:
-        mbarrier.wait(channels.turns.index(GROUP), (nth + (GROUP == 0)) & 1)
-
-
-@gluon.jit
-def _end_turn(channels: Channels, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
-    if PLAN.take_turns:
-        barrier()
-        mbarrier.arrive(channels.turns.index((GROUP + 1) % PLAN.warpgroups))

@@ -15,13 +15,10 @@ from truetile.ops.attention.hopper import scrubber
 from truetile.ops.attention.hopper.channels import allocate, scrubs, swizzled
 from truetile.ops.attention.hopper.consumer import consume
 from truetile.ops.attention.hopper.loader import load_keys, load_values
-from truetile.ops.attention.plan import COPY_COLUMNS, WARPGROUP_ROWS, AttentionPlan, Traits
+from truetile.ops.attention.plan import COPY_COLUMNS, REGISTERS, WARPGROUP_ROWS, AttentionPlan, Traits
 from truetile.runtime.counters import counter
 from truetile.runtime.launch import launch
 from truetile.runtime.primitives import await_inputs
-
-# Registers a thread, by the number of computing warpgroups: at launch, for those, and for the other warps.
-_REGISTERS = {1: (168, 248, 88), 2: (168, 232, 40), 3: (128, 160, 32)}
 
 
 def run(
@@ -40,7 +37,7 @@ def run(
     device = call.q.device
     q = descriptor(call.q, WARPGROUP_ROWS // plan.pack, plan.pack)
     k, v = (descriptor(tensor, traits.copied_keys, 1) for tensor in (call.k, call.v))
-    at_launch, computing, others = _REGISTERS[plan.warpgroups]
+    at_launch, computing, others = REGISTERS[plan.warpgroups]
     arguments = (q, k, v, call.page_table, work, counter(device), *shared, plan, computing, others)
     launch(attend_scheduled, min(most_items, arch.compute_units), device, arch, plan, *arguments, maxnreg=at_launch)
 

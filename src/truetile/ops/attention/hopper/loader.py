@@ -120,7 +120,7 @@ def _pages(page_table: gl.tensor, item: Item, start: gl.tensor, sizes: Sizes, TR
 
 @gluon.jit
 def _boxes(ring: Ring, descriptor: tma.tensor_descriptor) -> Any:
-    """A ring's slots as the copy engine's boxes. A swizzled tile is stored as one whole block of COLUMNS after another."""
+    """A ring's slots as the copy engine's boxes. A swizzled tile is stored in whole blocks of COLUMNS."""
     BOX: gl.constexpr = descriptor.block_shape
     COUNT: gl.constexpr = ring.slots.numel // descriptor.block_type.numel
     return reinterpret(ring.slots, descriptor.dtype, [COUNT, BOX[0], BOX[1], BOX[2], BOX[3]], swizzled(4))

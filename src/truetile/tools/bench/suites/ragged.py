@@ -1,8 +1,9 @@
 """Batches of unequal lengths, and batches of short queries, against every peer that can run them. Heads are of 128."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from truetile.tools.bench.suites import Suite
 from truetile.tools.bench.workload import CHECKED, Call, Contender, Inputs, Outputs
 
 SIZE = 128
+_MOST_CUDNN_CALLS = 8
 LAYOUTS = {"ours, padded": "bshd", "ours, padded head-major": "bhsd"}
 
 
@@ -62,13 +64,17 @@ class Batch(Contest):
             plain = [
                 (OURS, Role.OURS, lambda: partial(flat.ours, None)),
                 ("ours, list reused", Role.ALSO, lambda: partial(flat.ours, truetile.WorkLists())),
-                (CUDNN, Role.PEER, lambda: flat.cudnn),
                 (FLASH, Role.PEER, lambda: flat.flash),
             ]
         plain += [(name, Role.PEER, partial(flat.flashinfer, backend)) for name, backend in FLASHINFER.items()]
         check = attention_check(len(self.keys), self.causal, flat.q[CHECKED], flat.rows_of, flat.keys_of)
-        padded = [] if self.uniform else [self._padded(name, layout, inputs) for name, layout in LAYOUTS.items()]
-        return [*(Contender(*item, check) for item in plain), *padded]
+        contenders = [Contender(*item, check) for item in plain]
+        if not self.uniform:
+            contenders += [self._padded(name, layout, inputs) for name, layout in LAYOUTS.items()]
+            if len(self.keys) <= _MOST_CUDNN_CALLS:
+                joined = replace(check, sample=lambda outputs: check.sample([torch.cat(list(outputs))]))
+                contenders.append(Contender(CUDNN, Role.PEER, lambda: flat.cudnn, joined))
+        return contenders
 
     def _padded(self, name: str, layout: str, inputs: Inputs) -> Contender:
         middle = (max(self.keys), self.heads) if layout == "bshd" else (self.heads, max(self.keys))
@@ -123,8 +129,10 @@ class _EndToEnd:
         return [truetile.attention(q, k, v, causal=self.batch.causal, out=out)]
 
     def cudnn(self, i: int) -> Outputs:
-        arguments = None, *self.starts, *self.longest, True, 0.0, self.batch.causal, False
-        return torch.ops.aten._cudnn_attention_forward(self.q[i], self.k[i], self.v[i], *arguments)[:1]
+        """A call for each sequence, because torch's op for a ragged batch cannot be captured in a graph."""
+        spans = (slice(*span) for span in pairwise(self.query_starts))
+        calls = ([tensor[i, None, span] for tensor in (self.q, self.k, self.v)] for span in spans)
+        return [attending.cudnn(q, k, v, self.batch.causal, False)[0][0] for q, k, v in calls]
 
     def cudnn_dense(self) -> Call:
         (queries, keys), causal, bias = self.longest, self.batch.causal, None
