@@ -240,6 +240,7 @@ APPENDING = {"k": NEW, "v": NEW, "cache_seqlens": 0}
         ("cache_seqlens", {"cache_seqlens": PAIR[:1]}),
         ("cache_seqlens", {"cache_seqlens": 1.5}),
         ("cache_seqlens", {"k": NEW, "v": NEW}),
+        ("cache_seqlens is 17", {"cache_seqlens": 17}),
         ("cache_leftpad", {"cache_leftpad": PAIR.float()}),
         ("cache_batch_idx", {"cache_batch_idx": PAIR, "block_table": PAIR[:, None]}),
         ("block_table", {"block_table": PAIR}),
@@ -266,3 +267,19 @@ def test_kvcache_with_empty_input(batch, queries, new, anywhere):
     )
     out = fa.flash_attn_with_kvcache(q, k_cache, v_cache, k, k * 2, cache_seqlens=0, causal=True)
     assert out.shape == q.shape and (out == 0).all() and (v_cache[:, :new] == 2).all()
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_kvcache_at_the_end_of_the_cache(paged, references):
+    caches = torch.zeros((2, 2, 8, 1, 64) if paged else (2, 1, 16, 1, 64))
+    q, v = torch.zeros(1, 2, 1, 64), torch.full((1, 2, 1, 64), 240.0)
+    options = {"causal": True, "block_table": integers([[0, 1]], "cpu") if paged else None}
+
+    def rows(length):
+        return fa.flash_attn_with_kvcache(q, *caches.zero_(), v, v, cache_seqlens=length, **options)[0, :, 0, 0]
+
+    with pytest.raises(InputError, match=r"^k has 2 new tokens and at most 1 fit after cache_seqlens"):
+        rows(15)
+    assert not caches.any()
+    assert rows(14).tolist() == pytest.approx([240 / 15, 480 / 16])
+    assert rows(integers([15], "cpu")).tolist() == pytest.approx([0, 240 / 16])

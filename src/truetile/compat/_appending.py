@@ -18,18 +18,25 @@ def append(
     v_cache: torch.Tensor,
     page_table: torch.Tensor,
     ends: torch.Tensor,
+    room: int,
     cos: torch.Tensor | None,
     sin: torch.Tensor | None,
     interleaved: bool,
     queries_advance: bool,
 ) -> torch.Tensor:
-    """Write `k` and `v` from each sequence's end on, and return `q`, rotated if there are angles."""
+    """Write `k` and `v` from each sequence's end on, and return `q`, rotated if there are angles.
+
+    `room` is the most new tokens that can fit, as far as the host knows.
+    """
     expect("k", k, (len(q), "new", *k_cache.shape[2:]), q.dtype, q.device)
     expect("v", v, k.shape, q.dtype, q.device)
     capacity = k_cache.shape[1] * math.prod(page_table.shape[1:])
     (queries, size), new = q.shape[1::2], k.shape[1]
-    if new > capacity:
-        raise InputError(f"k has {new} new tokens and a sequence's cache holds {capacity}: pass a longer cache")
+    if new > room:
+        raise InputError(
+            f"k has {new} new tokens and at most {room} fit after cache_seqlens in a cache of {capacity}: "
+            "pass a longer cache"
+        )
     positions = ends[:, None] + torch.arange(new, device=q.device)
     k, v, caches = k.flatten(0, 1), v.flatten(0, 1), (k_cache, v_cache, _slots(positions, page_table, k_cache))
     no_queries = k[:, :0]

@@ -195,6 +195,9 @@ def flash_attn_with_kvcache(
     `cache_seqlens` counts the left padding. Rotary turns new keys from `cache_seqlens` on, and the queries too if the
     mask is causal or a window; otherwise every query is at `cache_seqlens`. `num_splits=1` keeps each sequence whole,
     and any other value leaves splitting to the work list. The bits are the same either way.
+
+    An int `cache_seqlens` that overflows the cache is refused. A tensor is not read on the host: tokens past the end
+    are dropped, and the mask aligns the last query with the cache's last key.
     """
     options = _options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
     if _count("num_splits", num_splits) == 1:
@@ -205,19 +208,22 @@ def flash_attn_with_kvcache(
     table = _page_table(q, k_cache, cache_batch_idx, block_table)
     if cache_leftpad is not None:
         expect("cache_leftpad", cache_leftpad, (len(q),), INDICES, q.device)
+    capacity = k_cache.shape[1] * math.prod(table.shape[1:])
     if isinstance(cache_seqlens, torch.Tensor):
         expect("cache_seqlens", cache_seqlens, (len(q),), INDICES, q.device)
-        ends = cache_seqlens
+        ends, room = cache_seqlens, capacity
     else:
-        capacity = k_cache.shape[1] * math.prod(table.shape[1:])
-        length = capacity if cache_seqlens is None else min(_count("cache_seqlens", cache_seqlens), capacity)
-        ends = q.new_full((len(q),), length, dtype=torch.int32)
+        length = capacity if cache_seqlens is None else _count("cache_seqlens", cache_seqlens)
+        if length > capacity:
+            raise InputError(f"cache_seqlens is {length} and a sequence's cache holds {capacity}: pass a longer cache")
+        ends, room = q.new_full((len(q),), length, dtype=torch.int32), capacity - length
 
     if k is not None and v is not None:
         if cache_seqlens is None:
             raise InputError("cache_seqlens is None, and must say where in the caches k and v go")
         queries_advance = options["causal"] or options["window"] != (None, None)
-        q = append(q, k, v, k_cache, v_cache, table, ends, rotary_cos, rotary_sin, rotary_interleaved, queries_advance)
+        rotary = rotary_cos, rotary_sin, rotary_interleaved, queries_advance
+        q = append(q, k, v, k_cache, v_cache, table, ends, room, *rotary)
         ends = ends + k.shape[1]
     elif k is not None or v is not None:
         raise InputError("only one of k and v is given: pass both or neither")
