@@ -30,3 +30,13 @@ def test_reference_is_right(name, references, poisoned):
     trial = CASES[name].build(torch.device("cpu"))
     for result, exact in zip(trial.run(), trial.exact(), strict=True):
         assert relative_error(result, exact) <= trial.tolerance
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_autocast_changes_no_bit_of_a_reference(name, references):
+    trial = CASES[name].build(torch.device("cpu"))
+    plain = trial.run()
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            assert all(same_bits(a, b) for a, b in zip(plain, trial.run(), strict=True))
+            assert torch.is_autocast_enabled("cpu")

@@ -283,3 +283,8 @@ def test_kvcache_at_the_end_of_the_cache(paged, references):
     assert not caches.any()
     assert rows(14).tolist() == pytest.approx([240 / 15, 480 / 16])
     assert rows(integers([15], "cpu")).tolist() == pytest.approx([0, 240 / 16])
+
+
+def test_kvcache_rotates_under_autocast_of_another_type(references, monkeypatch):
+    monkeypatch.setattr(fa, "flash_attn_with_kvcache", torch.autocast("cpu", torch.float16)(fa.flash_attn_with_kvcache))
+    check_kvcache("cpu", *OPTIONS[1], queries=3, new=3, rotary=16, interleaved=True, place="rows", leftpad=False)

@@ -39,3 +39,20 @@ def test_the_kernels_run_in_the_checkpoints_type_and_match_the_references(folder
 @pytest.mark.parametrize(("ends", "company"), [(chunk_ends(140, 75), 0), ([132, 139, 140], 2)])
 def test_chunks_decodes_and_company_change_no_bit(engine, whole, ends, company):
     assert torch.equal(logits_by_length(engine, PROMPT, ends, company=company)[140], whole)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_autocast_changes_no_bit_on_the_references(folder, dtype, references):
+    def logits():
+        return logits_by_length(truetile.load(folder, device="cpu", dtype=dtype), PROMPT[:9], [8, 9])[9]
+
+    plain = logits()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(logits(), plain)
+
+
+@pytest.mark.gpu
+def test_autocast_changes_no_bit_on_a_gpu(folder, device, whole):
+    with torch.autocast("cuda", torch.float16):
+        engine = truetile.load(folder, device=device, max_batch=4, chunk_tokens=256)
+        assert torch.equal(logits_by_length(engine, PROMPT, [139, 140])[140], whole)

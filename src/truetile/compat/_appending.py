@@ -7,9 +7,11 @@ import torch
 
 from truetile.errors import InputError
 from truetile.ops.rope.api import Rope, rope, rope_and_cache
+from truetile.runtime.autocast import without_autocast
 from truetile.runtime.checks import FLOATS, expect
 
 
+@without_autocast
 def append(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -13,10 +13,12 @@ from truetile.errors import DeviceError
 from truetile.models.config import ModelConfig
 from truetile.models.decoder import Decoder
 from truetile.models.weights import Weights
+from truetile.runtime.autocast import without_autocast
 from truetile.runtime.device import INTERPRETING
 
 
 @torch.inference_mode(False)  # or its buffers could be written only in the mode that the caller loaded in
+@without_autocast
 def build_runner(
     budget: Budget, make_weights: Callable[[ModelConfig, torch.dtype, torch.device], Weights], progress: Progress
 ) -> Runner:

@@ -14,6 +14,7 @@ from truetile.engine.scheduler import Chunk
 from truetile.models.decoder import Batch, Decoder
 from truetile.ops.sample.api import sample
 from truetile.planning import ceil_div, ceil_power_of_two
+from truetile.runtime.autocast import without_autocast
 
 Work = Callable[[], tuple[torch.Tensor, torch.Tensor]]
 
@@ -81,6 +82,7 @@ class Runner:
             progress("recording graphs", done, len(sizes))
 
     @torch.inference_mode()
+    @without_autocast
     def _forward(self, decoder: Decoder, batch: Batch, draws: Draws) -> tuple[torch.Tensor, torch.Tensor]:
         logits = decoder.logits(batch, self.cache.layers[: decoder.config.layers])
         return sample(logits, *draws), logits

@@ -9,6 +9,7 @@ from truetile.errors import InputError, UnsupportedError
 from truetile.formats.format import Format
 from truetile.formats.packed import Packed
 from truetile.formats.scalings import affine
+from truetile.runtime.autocast import without_autocast
 from truetile.runtime.checks import FLOATS, dtype_name, expect
 
 BITS = (2, 3, 4, 5, 6, 8)
@@ -20,6 +21,7 @@ def mlx_format(bits: int, group_size: int, scale_type: torch.dtype) -> Format:
     return Format(f"MLX{bits}_G{group_size} ({dtype_name(scale_type)})", bits, affine(group_size, scale_type))
 
 
+@without_autocast
 def from_mlx(
     weight: torch.Tensor, scales: torch.Tensor, biases: torch.Tensor, bits: int, group_size: int, dtype: torch.dtype
 ) -> Packed:

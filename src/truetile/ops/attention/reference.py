@@ -7,10 +7,12 @@ import torch
 
 from truetile.ops.attention import shortcuts
 from truetile.ops.attention.call import Call
+from truetile.runtime.autocast import without_autocast
 
 _QUERIES_AT_ONCE = 256  # keeps memory linear in the keys
 
 
+@without_autocast
 def attend(call: Call) -> None:
     """Fill `call.out` and `call.lse`."""
     plain = shortcuts.is_plain(call)

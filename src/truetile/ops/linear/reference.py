@@ -6,6 +6,8 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+from truetile.runtime.autocast import without_autocast
+
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -15,6 +17,7 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 _WIDENED_ELEMENTS = 2**18  # a megabyte of float32, which stays in a CPU's cache
 
 
+@without_autocast
 def linear(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -37,6 +40,7 @@ def linear(
     return result if residual is None else result.add_(residual)
 
 
+@without_autocast
 def gate_up(x: torch.Tensor, gate_weight: torch.Tensor, up_weight: torch.Tensor, activation: str) -> torch.Tensor:
     """Gate, up, the activation and their product are each rounded to the type of x."""
     return ACTIVATIONS[activation](functional.linear(x, gate_weight)).mul_(functional.linear(x, up_weight))

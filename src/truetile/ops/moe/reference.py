@@ -4,8 +4,10 @@ import torch
 
 from truetile.ops.linear.reference import gate_up, linear
 from truetile.ops.moe.stack import Stack
+from truetile.runtime.autocast import without_autocast
 
 
+@without_autocast
 def route(logits: torch.Tensor, top_k: int, scoring: str, renormalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's experts, from the highest logit down, and their weights. A tie goes to the lower index."""
     ranked, ids = (each[:, :top_k] for each in logits.sort(dim=1, descending=True, stable=True))
@@ -15,6 +17,7 @@ def route(logits: torch.Tensor, top_k: int, scoring: str, renormalize: bool) -> 
     return ids, weights / (weights.sum(1, keepdim=True) + 1e-20) if renormalize else weights
 
 
+@without_autocast
 def experts(
     x: torch.Tensor,
     ids: torch.Tensor,

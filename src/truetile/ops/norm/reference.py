@@ -2,7 +2,10 @@
 
 import torch
 
+from truetile.runtime.autocast import without_autocast
 
+
+@without_autocast
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     """`x / sqrt(mean(x^2) + eps) * weight` over the last axis, in float32 or wider and rounded once."""
     if x.dtype == weight.dtype and x.element_size() >= 4:

@@ -6,8 +6,10 @@ import torch
 
 from truetile.ops.norm.reference import rms_norm
 from truetile.ops.rope.spec import Rope
+from truetile.runtime.autocast import without_autocast
 
 
+@without_autocast
 def rope(
     q: torch.Tensor, k: torch.Tensor | None, positions: torch.Tensor, spec: Rope, table: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -15,6 +17,7 @@ def rope(
     return _rotate(q, cos, sin, spec), None if k is None else _rotate(k, cos, sin, spec)
 
 
+@without_autocast
 def rope_and_cache(
     q: torch.Tensor,
     k: torch.Tensor,

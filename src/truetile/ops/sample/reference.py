@@ -6,10 +6,12 @@ import torch
 
 from truetile.ops.sample.plan import HOTTEST
 from truetile.planning import ceil_div
+from truetile.runtime.autocast import without_autocast
 
 _WORD = 0xFFFFFFFF
 
 
+@without_autocast
 def sample(
     logits: torch.Tensor,
     temperature: torch.Tensor,
