@@ -165,6 +165,25 @@ def test_layers_share_a_list_only_when_it_is_the_same(launches, device):
         assert launches.lists == built
 
 
+def test_a_list_is_rebuilt_after_its_lengths_change_in_place(device):
+    q, cache = (torch.zeros(shape, dtype=DTYPE, device=device) for shape in ((1, 4, 64), (1, 16, 1, 64)))
+    cache[0, 0] = 8
+    table, lengths, lists = integers([[0]], device), integers([2], device), truetile.WorkLists()
+    for mean in (4, 2, 1):
+        assert (truetile.paged_attention(q, cache, cache, table, lengths, work=lists) == mean).all()
+        lengths *= 2
+    assert len(lists._built) == 1
+
+
+@torch.inference_mode()
+def test_inference_tensors_share_a_list_though_they_have_no_version(launches, device):
+    q, cache = (torch.zeros(shape, dtype=DTYPE, device=device) for shape in ((1, 4, 64), (1, 16, 1, 64)))
+    table, lengths, lists = integers([[0]], device), integers([2], device), truetile.WorkLists()
+    for _ in range(2):
+        truetile.paged_attention(q, cache, cache, table, lengths, work=lists)
+    assert launches.lists == 1
+
+
 @triton.jit
 def _locate_each(places, disguised, TRAITS: tl.constexpr, PLAN: tl.constexpr):
     await_inputs()

@@ -23,8 +23,8 @@ Window = int | tuple[int | None, int | None] | None
 class WorkLists:
     """Lets the layers of one step share their work list, so that it is built once.
 
-    Make a new one for each step: a list reflects the lengths as they were at its first use. In a graph, make it inside
-    the capture.
+    Make a new one for each step, and in a graph make it inside the capture. A list is rebuilt after torch changes its
+    lengths in place, but a change to an inference tensor, or by a custom kernel or a graph's replay, cannot be seen.
     """
 
     def __init__(self) -> None:

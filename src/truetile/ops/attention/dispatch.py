@@ -26,6 +26,7 @@ class WorkList:
     entries: torch.Tensor
     merges: torch.Tensor | None
     sources: tuple[torch.Tensor | None, ...]  # held, so that their addresses stay theirs while they key this list
+    versions: tuple[int | None, ...]  # torch's count of the in-place changes to each source
 
 
 def attend(call: Call, arch: Arch) -> None:
@@ -171,15 +172,17 @@ def _work_list(
         None if tensor is None else (tensor.data_ptr(), tensor.stride(0), tensor.dtype) for tensor in sources
     )
     key = (places, traits, plan.tokens, plan.split, sizes[:10], slots)
-    if call.work is not None and key in call.work._built:
-        return call.work._built[key]
+    versions = tuple(None if tensor is None or tensor.is_inference() else tensor._version for tensor in sources)
+    built: WorkList | None = None if call.work is None else call.work._built.get(key)
+    if built is not None and built.versions == versions:
+        return built
     device = call.q.device
     entries = torch.empty(items.HEADER.value + room * items.ENTRY.value, dtype=torch.int32, device=device)
     merges = torch.empty(slots * work.MERGE.value, dtype=torch.int32, device=device) if plan.split else None
     lengths = (None if tensor is None else tensor.contiguous() for tensor in sources)
     arguments = (entries, merges, *lengths, sizes.disguised(), arch.compute_units, slots, room, traits, plan.tokens)
     launch(work.list_work, ceil_div(call.sequences, work.OWN.value), device, arch, Plan(warps=4), *arguments)
-    built = WorkList(entries, merges, sources)
+    built = WorkList(entries, merges, sources, versions)
     if call.work is not None:
         call.work._built[key] = built
     return built
