@@ -43,6 +43,8 @@ BAD_ANYWHERE = [
     {"q": ones(4, 64)},
     {"q": [1.0]},
     {"causal": "upper"},
+    {"causal": torch.tensor(True)},
+    {"causal": torch.tensor([True, False])},
     {"window": 0},
     {"window": (-1, -1)},
     {"window": (1, 2, 3)},
@@ -51,6 +53,8 @@ BAD_ANYWHERE = [
     {"scale": "1"},
     {"soft_cap": 0.0},
     {"soft_cap": math.inf},
+    {"soft_cap": 1e39},
+    {"scale": 1e39},
     {"alibi_slopes": ones(3)},
     {"alibi_slopes": ones(5, 4)},
     {"sinks": ones(2)},
@@ -98,6 +102,8 @@ BAD = {
         {"query_starts": indices(2)},
         {"key_starts": indices(3)},
         {"k_scale": 2.0},
+        {"k_scale": math.nan, **FP8_CACHES},
+        {"v_scale": 1e39, **FP8_CACHES},
         {"v_scale": ones(2, dtype=torch.float32), **FP8_CACHES},
         {"max_queries": 1.5},
         {"workspace_bytes": -1},
@@ -114,6 +120,11 @@ def test_an_error_names_the_argument_in_one_line(op, changes, references):
     getattr(truetile, op)(**GOOD[op])
     with pytest.raises(InputError, match=rf"^{next(iter(changes))} [^\n]*$"):
         getattr(truetile, op)(**GOOD[op] | changes)
+
+
+def test_an_error_names_each_allowed_type_once():
+    with pytest.raises(InputError, match=r"^bias must be float16 or bfloat16 or float32, and is bool$"):
+        truetile.attention(**GOOD["attention"], bias=ones(3, 5, dtype=torch.bool))
 
 
 def test_too_wide_a_head_is_refused():

@@ -9,6 +9,7 @@ With a causal mask and ALiBi, the original shifts each row's logits and so its l
 
 import math
 import operator
+from numbers import Real
 from typing import Any
 
 import torch
@@ -268,7 +269,7 @@ def _options(
         left, right = map(operator.index, window_size)
     except (TypeError, ValueError):
         raise InputError(f"window_size must be two integers, with -1 for no limit, and is {window_size!r}") from None
-    if not isinstance(softcap, int | float) or not math.isfinite(softcap):
+    if not isinstance(softcap, Real) or not math.isfinite(softcap):
         raise InputError(f"softcap must be a finite number, with 0.0 for none, and is {softcap!r}")
     return {
         "scale": softmax_scale,

@@ -4,6 +4,7 @@ Angles are more accurate than FlashInfer's far from position 0, so results are c
 """
 
 from functools import lru_cache
+from numbers import Integral
 
 import torch
 
@@ -221,7 +222,7 @@ def _spec_of_cache(cache: torch.Tensor, is_neox: bool) -> Rope:
 
 def _as_heads(name: str, tensor: torch.Tensor, head_size: int) -> torch.Tensor:
     expect(name, tensor, None, FLOATS)
-    if not isinstance(head_size, int) or head_size < 1:
+    if not isinstance(head_size, Integral) or head_size < 1:
         raise InputError(f"head_size must be a positive integer, and is {head_size!r}")
     if tensor.ndim == 3 and tensor.shape[2] == head_size:
         return tensor

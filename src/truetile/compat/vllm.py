@@ -2,6 +2,7 @@
 
 import math
 import operator
+from numbers import Real
 
 import torch
 
@@ -84,7 +85,7 @@ def unified_attention(
         reach, _ = map(operator.index, window_size)
     except (TypeError, ValueError):
         raise InputError(f"window_size must be two integers, with -1 for no limit, and is {window_size!r}") from None
-    if not isinstance(softcap, int | float) or not math.isfinite(softcap):
+    if not isinstance(softcap, Real) or not math.isfinite(softcap):
         raise InputError(f"softcap must be a finite number, with 0 for none, and is {softcap!r}")
     if not hasattr(max_seqlen_q, "__index__") or max_seqlen_q < 0:
         raise InputError(f"max_seqlen_q must be an integer of at least 0, and is {max_seqlen_q!r}")

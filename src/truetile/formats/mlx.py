@@ -1,6 +1,7 @@
 """MLX's affine formats: codes of 2 to 8 bits in one little-endian stream, with a scale and a bias for each group."""
 
 from functools import cache
+from numbers import Integral
 
 import torch
 from torch.nn import functional
@@ -27,8 +28,9 @@ def from_mlx(
 ) -> Packed:
     """Repack what `mlx.core.quantize` returns, on the device where it lies, for activations of `dtype`."""
     for name, value, allowed in (("bits", bits, BITS), ("group_size", group_size, GROUP_SIZES)):
-        if not isinstance(value, int) or value not in allowed:
+        if not isinstance(value, Integral) or value not in allowed:
             raise UnsupportedError(f"{name} of {value!r} is not supported: use {', '.join(map(str, allowed))}")
+    bits, group_size = int(bits), int(group_size)
     expect("weight", weight, ("rows", "words"), (torch.uint32, torch.int32))
     rows, words = weight.shape
     groups, spare = divmod(words * 32, bits * group_size)

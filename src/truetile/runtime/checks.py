@@ -31,7 +31,8 @@ def expect(
         raise InputError(f"{name} must have shape ({', '.join(map(str, shape))}), and has {tuple(tensor.shape)}")
     allowed = (dtypes,) if isinstance(dtypes, torch.dtype) else dtypes
     if tensor.dtype not in allowed:
-        raise InputError(f"{name} must be {' or '.join(map(dtype_name, allowed))}, and is {dtype_name(tensor.dtype)}")
+        wanted = " or ".join(map(dtype_name, dict.fromkeys(allowed)))
+        raise InputError(f"{name} must be {wanted}, and is {dtype_name(tensor.dtype)}")
     if device is not None and tensor.device != device:
         raise InputError(f"{name} is on {tensor.device} and the other inputs are on {device}: move it with .to()")
     if tensor.requires_grad and torch.is_grad_enabled():

@@ -1,5 +1,7 @@
 """GGUF's tensor types, one to a file."""
 
+from numbers import Integral
+
 import torch
 
 from truetile.errors import InputError, UnsupportedError
@@ -29,8 +31,9 @@ def from_gguf(type_name: str, blocks: torch.Tensor, depth: int, dtype: torch.dty
     if not isinstance(type_name, str) or type_name not in TYPES:
         raise UnsupportedError(f"GGUF type {type_name!r} is not supported: use {', '.join(TYPES)}")
     kind = TYPES[type_name]
-    if not isinstance(depth, int) or depth < 0 or depth % kind.block:
+    if not isinstance(depth, Integral) or depth < 0 or depth % kind.block:
         raise InputError(f"depth must be a whole number of {type_name} blocks of {kind.block}, and is {depth!r}")
+    depth = int(depth)
     expect("blocks", blocks, ("rows", depth // kind.block * kind.block_bytes), torch.uint8)
     check_activation_type(dtype)
     if isinstance(kind, Plain):

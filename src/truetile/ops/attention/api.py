@@ -1,6 +1,7 @@
 """Attention over dense or padded batches, ragged batches and paged caches. docs/attention.md has every option."""
 
 import math
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -247,9 +248,11 @@ def _indices(name: str, tensor: torch.Tensor | None, shape: tuple[int, ...], q: 
 
 
 def _count(name: str, value: int | None) -> int | None:
-    if value is not None and not (isinstance(value, int) and value >= 0):
+    if value is None:
+        return None
+    if not isinstance(value, Integral) or value < 0:
         raise InputError(f"{name} must be an int of at least 0, and is {value!r}")
-    return value
+    return int(value)
 
 
 def _broadcast_bias(bias: torch.Tensor | None, q: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor | None:
@@ -272,7 +275,7 @@ def _cache_scale(name: str, scale: float | torch.Tensor | None, cache: torch.Ten
     if not isinstance(scale, torch.Tensor):
         if not is_float32(scale):
             raise InputError(f"{name} must be a finite number or a tensor of one, and is {scale!r}")
-        return torch.full((1,), scale, dtype=torch.float32, device=cache.device)
+        return torch.full((1,), float(scale), dtype=torch.float32, device=cache.device)
     expect(name, scale, None, torch.float32, cache.device)
     if scale.numel() != 1:
         raise InputError(f"{name} must be one number for the whole cache, and has shape {tuple(scale.shape)}")

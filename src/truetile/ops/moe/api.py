@@ -1,6 +1,7 @@
 """`moe` and `moe_experts`: their checks, and the choice between the kernels and the reference."""
 
 from collections.abc import Collection
+from numbers import Integral
 
 import torch
 
@@ -39,8 +40,9 @@ def moe(
     stacks = _check(x, gate, up, down, activation, shared)
     experts = stacks[0].experts
     _expect_matrix("router", router, (experts, x.shape[1]), x)
-    if type(top_k) is not int or not 1 <= top_k <= experts:
+    if isinstance(top_k, bool) or not isinstance(top_k, Integral) or not 1 <= top_k <= experts:
         raise InputError(f"top_k must be an integer from 1 to the number of experts, {experts}, and is {top_k!r}")
+    top_k = int(top_k)
     _expect_choice("scoring", scoring, ("softmax", "sigmoid"))
     if not isinstance(renormalize, bool):
         raise InputError(f"renormalize must be True or False, and is {renormalize!r}")

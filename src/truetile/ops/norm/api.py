@@ -1,6 +1,7 @@
 """RMSNorm over the last axis."""
 
 import math
+from numbers import Real
 
 import torch
 
@@ -49,7 +50,7 @@ def add_rms_norm(
 
 
 def check_eps(eps: float) -> None:
-    if not isinstance(eps, int | float) or not 0 <= eps < math.inf:
+    if not isinstance(eps, Real) or not 0 <= eps < math.inf:
         raise InputError(f"eps must be a finite number of at least 0, and is {eps!r}")
 
 

@@ -1,5 +1,7 @@
 """Rotary position embedding on `[tokens, heads, head size]` tensors of any strides."""
 
+from numbers import Real
+
 import torch
 
 from truetile.errors import InputError, UnsupportedError
@@ -119,7 +121,7 @@ def _check_targets(name: str, tensor: torch.Tensor, other_name: str, other: torc
 def _check_scale(name: str, scale: float, cache_dtype: torch.dtype) -> None:
     if cache_dtype not in _FP8:
         raise InputError(f"{name} is for an fp8 cache, and the cache is {dtype_name(cache_dtype)}: leave it out")
-    if not isinstance(scale, int | float):
+    if not isinstance(scale, Real):
         raise InputError(f"{name} must be a Python float, and is a {type(scale).__name__}")
-    if not _FLOAT32.tiny <= scale <= _FLOAT32.max:
+    if not _FLOAT32.tiny <= float(scale) <= _FLOAT32.max:
         raise InputError(f"{name} must be positive and within float32's range, and is {scale}")

@@ -90,4 +90,4 @@ def _as_stored(x: torch.Tensor, dtype: torch.dtype, scale: float | None) -> torc
     if dtype == x.dtype:
         return x
     largest = torch.finfo(dtype).max
-    return (x.float() / (scale or 1.0)).clamp(-largest, largest).to(dtype)
+    return (x.float() / float(scale or 1.0)).clamp(-largest, largest).to(dtype)

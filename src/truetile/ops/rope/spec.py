@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -45,9 +46,11 @@ class Rope:
 
     def __post_init__(self) -> None:
         size = self.rotary_size
-        if not isinstance(size, int) or size % 2 or not 0 < size <= LARGEST_HEAD:
+        if not isinstance(size, Integral) or size % 2 or not 0 < size <= LARGEST_HEAD:
             raise InputError(f"rotary_size must be an even integer from 2 to {LARGEST_HEAD}, and is {size!r}")
-        _expect_above("base", self.base, 1)
+        size = int(size)
+        object.__setattr__(self, "rotary_size", size)
+        object.__setattr__(self, "base", _number_above("base", self.base, 1))
         if not isinstance(self.interleaved, bool):
             raise InputError(f"interleaved must be True or False, and is {self.interleaved!r}")
         kind, options = _read_scaling(self.scaling, self.base)
@@ -66,7 +69,7 @@ class Rope:
 
     def table(self, length: int, device: torch.device | str | None = None) -> torch.Tensor:
         """float32 `[length, rotary_size]`: each position's cosines, then its sines, times the attention factor."""
-        if not isinstance(length, int) or length < 0:
+        if not isinstance(length, Integral) or length < 0:
             raise InputError(f"length must be an integer of at least 0, and is {length!r}")
         frequencies = torch.tensor(self.frequencies, dtype=torch.float64, device=device)
         angles = torch.arange(length, device=device)[:, None] * frequencies
@@ -79,9 +82,11 @@ def frequency_words(spec: Rope) -> tuple[int, ...]:
     return tuple(((fraction >> shift) + 2**31) % 2**32 - 2**31 for shift in (32, 0) for fraction in fractions)
 
 
-def _expect_above(name: str, value: Any, bound: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not bound < value < math.inf:
+def _number_above(name: str, value: Any, bound: float) -> float:
+    """As a Python float, since arithmetic on a NumPy float32 would stay in float32."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not bound < float(value) < math.inf:
         raise InputError(f"{name} must be a finite number above {bound}, and is {value!r}")
+    return float(value)
 
 
 def _read_scaling(scaling: Mapping[str, Any] | None, base: float) -> tuple[str, dict[str, Any]]:
@@ -105,7 +110,7 @@ def _read_scaling(scaling: Mapping[str, Any] | None, base: float) -> tuple[str, 
     options = {key: value for key, value in options.items() if not (key in _ZERO_MEANS_UNSET and value == 0)}
     for key, value in options.items():
         if key != "truncate":
-            _expect_above(f"scaling's {key}", value, 0)
+            options[key] = _number_above(f"scaling's {key}", value, 0)
         elif not isinstance(value, bool):
             raise InputError(f"scaling's truncate must be True or False, and is {value!r}")
     if kind == "llama3" and options["high_freq_factor"] < options["low_freq_factor"]:
