@@ -46,7 +46,8 @@ def test_page_stride_of_2_to_the_30(way, device):
 @pytest.mark.parametrize("way", DENSE_WAYS)
 def test_token_stride_of_2_to_the_30(way, device):
     with running(way, device) as device:
-        q, k, v, out = far_apart(device, (1, 3, 1, 64), (64, 2**30, 64, 1), 4)
+        q, k, v = far_apart(device, (1, 3, 1, 64), (64, 2**30, 64, 1), 3)
+        (out,) = far_apart(device, q.shape, q.stride(), 1)
         q[:], k[:], v[:] = 1, 0, 1
         truetile.attention(q, k, v, out=out)
     assert_rows(out[0], [1, 1, 1])

@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
-from attention_kit import DTYPE, integers
+from attention_kit import DTYPE, Form, integers, sequences_of, starts
 
 import truetile
 from truetile.errors import InputError, UnsupportedError
+from truetile.ops.case import same_bits
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -125,6 +126,42 @@ def test_an_error_names_the_argument_in_one_line(op, changes, references):
 def test_an_error_names_each_allowed_type_once():
     with pytest.raises(InputError, match=r"^bias must be float16 or bfloat16 or float32, and is bool$"):
         truetile.attention(**GOOD["attention"], bias=ones(3, 5, dtype=torch.bool))
+
+
+@pytest.mark.parametrize("op", GOOD)
+@pytest.mark.parametrize("index", range(3), ids=list("qkv"))
+def test_an_out_that_overlaps_an_input_by_one_element_is_refused(op, index, references):
+    (name, given), q = list(GOOD[op].items())[index], GOOD[op]["q"]
+    memory = ones(given.numel() + q.numel())
+    arguments = GOOD[op] | {name: memory[: given.numel()].view_as(given)}
+    with pytest.raises(InputError, match=f"^out lies within the memory of {name[0]}"):
+        getattr(truetile, op)(**arguments, out=memory[given.numel() - 1 : -1].view_as(q))
+    assert (memory == 1).all()
+    getattr(truetile, op)(**arguments, out=memory[given.numel() :].view_as(q))
+
+
+def test_an_out_that_is_another_view_of_q_or_the_bias_or_among_the_keys_is_refused():
+    q, k, v = ones(3, 1, 4, 4, 4)
+    with pytest.raises(InputError, match=r"^out lies within the memory of q"):
+        truetile.attention(q, k, v, out=q.transpose(1, 2))
+    with pytest.raises(InputError, match=r"^out lies within the memory of bias"):
+        truetile.attention(q, k, k, bias=v, out=v)
+    q, k, v = ones(1, 4, 3, 4, 4).unbind(2)
+    with pytest.raises(InputError, match=r"^out lies within the memory of k"):
+        truetile.attention(q, k, v, out=q)
+
+
+@pytest.mark.parametrize("op", GOOD)
+def test_out_may_be_q_itself(op, anywhere):
+    (sequence,) = sequences_of([(20, 150)], anywhere)
+    q, k, v = sequence
+    q, *rest = {
+        "attention": (q[None], k[None], v[None]),
+        "ragged_attention": (q, k, v, starts([20], anywhere), starts([150], anywhere)),
+        "paged_attention": (q[None], *Form("paged").cache([sequence]), integers([150], anywhere)),
+    }[op]
+    apart = getattr(truetile, op)(q, *rest)
+    assert getattr(truetile, op)(q, *rest, out=q) is q and same_bits(q, apart)
 
 
 def test_too_wide_a_head_is_refused():

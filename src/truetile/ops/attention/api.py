@@ -66,6 +66,9 @@ def attention(
     expect("v", v, (*k.shape[:3], "size"), q.dtype, q.device)
     check_heads(canonical(q), canonical(k), canonical(v))
     out, lse = _outputs(q, k, v, out, (batch, heads, queries) if return_lse else None, query_lengths is not None)
+    bias = _broadcast_bias(bias, q, (batch, heads, queries, canonical(k).shape[1]))
+    if bias is not None:
+        expect_apart("out", out, bias=bias)
     call = Call(
         q=canonical(q),
         k=canonical(k),
@@ -75,7 +78,7 @@ def attention(
         query_lengths=_indices("query_lengths", query_lengths, (batch,), q),
         key_lengths=_indices("key_lengths", key_lengths, (batch,), q),
         mask=mask_of(causal, window),
-        bias=_broadcast_bias(bias, q, (batch, heads, queries, canonical(k).shape[1])),
+        bias=bias,
         **scoring(canonical(q), batch, scale, soft_cap, alibi_slopes, sinks),
     )
     _run(call)

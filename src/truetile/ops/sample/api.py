@@ -7,7 +7,7 @@ import torch
 from truetile.errors import InputError, UnsupportedError
 from truetile.ops.sample import reference
 from truetile.ops.sample.plan import LARGEST_VOCABULARY
-from truetile.runtime.checks import FLOATS, INDICES, expect, expect_writable
+from truetile.runtime.checks import FLOATS, INDICES, expect, expect_apart, expect_writable
 from truetile.runtime.device import arch_of
 
 # For each setting: the dtypes of a tensor, and the range of a number.
@@ -54,6 +54,7 @@ def sample(
     if out is not None:
         expect("out", out, (rows,), INDICES, logits.device)
         expect_writable("out", out)
+        expect_apart("out", out, logits=logits, **dict(zip(_SETTINGS, settings, strict=True)))
     arch = arch_of(logits.device)
     if arch is None and rows:
         tokens = reference.sample(logits, *settings)
