@@ -234,6 +234,6 @@ def test_planner(arch):
 def test_an_out_that_overlaps_an_input_is_refused():
     logits, memory = torch.zeros(2, 4), torch.zeros(3, dtype=torch.int32)
     with pytest.raises(InputError, match=r"^out lies within the memory of positions"):
-        sample(logits, positions=memory[:2], out=memory[1:])
+        truetile.sample(logits, positions=memory[:2], out=memory[1:])
     with pytest.raises(InputError, match=r"^out lies within the memory of logits"):
-        sample(logits, out=logits.view(torch.int32)[:, 0])
+        truetile.sample(logits, out=logits.view(torch.int32)[:, 0])
