@@ -1,6 +1,7 @@
 """MLX's affine formats: codes of 2 to 8 bits in one little-endian stream, with a scale and a bias for each group."""
 
 from functools import cache
+from numbers import Integral
 
 import torch
 from torch.nn import functional
@@ -9,6 +10,7 @@ from truetile.errors import InputError, UnsupportedError
 from truetile.formats.format import Format
 from truetile.formats.packed import Packed
 from truetile.formats.scalings import affine
+from truetile.runtime.autocast import without_autocast
 from truetile.runtime.checks import FLOATS, dtype_name, expect
 
 BITS = (2, 3, 4, 5, 6, 8)
@@ -20,13 +22,15 @@ def mlx_format(bits: int, group_size: int, scale_type: torch.dtype) -> Format:
     return Format(f"MLX{bits}_G{group_size} ({dtype_name(scale_type)})", bits, affine(group_size, scale_type))
 
 
+@without_autocast
 def from_mlx(
     weight: torch.Tensor, scales: torch.Tensor, biases: torch.Tensor, bits: int, group_size: int, dtype: torch.dtype
 ) -> Packed:
     """Repack what `mlx.core.quantize` returns, on the device where it lies, for activations of `dtype`."""
     for name, value, allowed in (("bits", bits, BITS), ("group_size", group_size, GROUP_SIZES)):
-        if not isinstance(value, int) or value not in allowed:
+        if not isinstance(value, Integral) or value not in allowed:
             raise UnsupportedError(f"{name} of {value!r} is not supported: use {', '.join(map(str, allowed))}")
+    bits, group_size = int(bits), int(group_size)
     expect("weight", weight, ("rows", "words"), (torch.uint32, torch.int32))
     rows, words = weight.shape
     groups, spare = divmod(words * 32, bits * group_size)
