@@ -1,6 +1,7 @@
 """With a GPU the kernels run on it. Without one they run in Triton's interpreter."""
 
 import os
+import tempfile
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+_TABLES = tempfile.TemporaryDirectory()  # so that no test, and no process that one starts, meets the user's own
+os.environ["TRUETILE_TABLES"] = _TABLES.name
 
 
 def pytest_runtest_setup(item):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from truetile.errors import UnsupportedError
+from truetile.errors import DeviceError, UnsupportedError
 
 KIB = 1024
 
@@ -88,6 +88,17 @@ def lookup(name: str, compute_units: int | None = None) -> Arch:
     if compute_units is None:
         return chip
     return replace(chip, compute_units=compute_units, chiplets=_CHIPLETS.get((name, compute_units), chip.chiplets))
+
+
+def as_compiled_by(arch: Arch, version: tuple[int, int]) -> Arch:
+    """Take away what that version of Triton cannot express on this chip, or refuse the pair."""
+    if arch.family is Family.RDNA2 and version > (3, 8):
+        raise DeviceError(f"Triton dropped {arch.name} after 3.8: install a torch that brings Triton 3.6 to 3.8")
+    if arch.family is Family.GFX125 and version < (3, 8):
+        raise DeviceError(f"{arch.name} needs Triton 3.8 or later: install a newer torch")
+    if arch.stream_hint == ".cs" and version < (3, 9):
+        arch = replace(arch, stream_hint="")
+    return arch
 
 
 def _fallback(name: str) -> Arch:

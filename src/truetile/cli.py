@@ -13,6 +13,8 @@ import typer
 from typer import Argument, Option
 
 import truetile
+from truetile.commands.explain import explain
+from truetile.commands.tune import tune
 from truetile.engine.sampling import Sampling
 from truetile.tools import console
 
@@ -73,6 +75,10 @@ def doctor() -> None:
         print(finding)
     if any(finding.fatal for finding in findings):
         raise typer.Exit(1)
+
+
+app.command()(explain)
+app.command()(tune)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -1,13 +1,14 @@
-"""What every op's planner shares. A planner is a pure function of a problem and a chip."""
+"""What every op's planner shares. A planner is a pure function of a problem, a chip and the chip's table."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
+from truetile import tables
 from truetile.arch import Arch
 
 
@@ -40,21 +41,76 @@ PlanT = TypeVar("PlanT", bound=Plan)
 Chooser = Callable[[str, Any, Any, Sequence[Any]], Any]
 _chooser: ContextVar[Chooser | None] = ContextVar("chooser", default=None)
 
+PLANNERS: dict[str, "Planner[Any, Any]"] = {}  # of the ops that have been imported, by name
+_sources = [tables.own, tables.shipped]  # the first that has a row wins
+
 
 class Planner(Generic[ProblemT, PlanT]):
-    """An op's legal plans, and the rule that picks one of them."""
+    """An op's legal plans, and the rule that picks one of them unless a tuning table does.
+
+    If a problem holds sizes that are not rounded, `rounded` gives it at the powers of two around them, nearest first.
+    """
 
     def __init__(
-        self, op: str, candidates: Callable[[ProblemT, Arch], Sequence[PlanT]], rule: Callable[[ProblemT, Arch], PlanT]
+        self,
+        op: str,
+        candidates: Callable[[ProblemT, Arch], Sequence[PlanT]],
+        rule: Callable[[ProblemT, Arch], PlanT],
+        rounded: Callable[[ProblemT], Sequence[ProblemT]] = lambda problem: (),
     ) -> None:
-        self.op = op
-        self.candidates = candidates
-        self.rule: Callable[[ProblemT, Arch], PlanT] = lru_cache(maxsize=4096)(rule)
+        self.op, self.candidates, self.rule, self.rounded = op, candidates, rule, rounded
+        self.pick = lru_cache(maxsize=4096)(self._pick)
+        PLANNERS[op] = self
 
     def __call__(self, problem: ProblemT, arch: Arch) -> PlanT:
-        plan = self.rule(problem, arch)
+        plan = self.pick(problem, arch)
         chooser = _chooser.get()
         return plan if chooser is None else chooser(self.op, problem, plan, self.candidates(problem, arch))
+
+    def tuned_as(self, problem: ProblemT, arch: Arch) -> ProblemT:
+        """The problem whose row of a table decides this one.
+
+        The rule gives both the same plan. So they share a plan with or without a row, and an engine that has compiled
+        the plans of the powers of two has compiled this one's.
+        """
+        plan = self.rule(problem, arch)
+        return next((near for near in self.rounded(problem) if self.rule(near, arch) == plan), problem)
+
+    def _pick(self, problem: ProblemT, arch: Arch) -> PlanT:
+        for source in _sources:
+            if (table := source(arch)) is not None and (plan := self._named_by(table, problem, arch)) is not None:
+                return plan
+        return self.rule(problem, arch)
+
+    def _named_by(self, table: tables.Table, problem: ProblemT, arch: Arch) -> PlanT | None:
+        near = self.tuned_as(problem, arch)
+        if (row := table.rows.get(tables.key_of(self.op, tables.record(near)))) is None:
+            return None
+        for plan in self.candidates(problem, arch):
+            if tables.record(plan) == row.plan:
+                why = f"`truetile tune` timed it at {row.speedup:.2f} times the speed of the plan that it replaces"
+                return replace(plan, why=why, evidence=Evidence.MEASURED)
+        if all(tables.record(plan) != row.plan for plan in self.candidates(near, arch)):
+            tables.warn_of_illegal(table.path, self.op)
+        return None
+
+
+def reread_tables() -> None:
+    """Plan anew from the files. An engine that is already loaded may then need kernels that it has not compiled."""
+    for cached in (tables.own, tables.shipped, tables.warn_of_illegal, *(each.pick for each in PLANNERS.values())):
+        cached.cache_clear()
+
+
+@contextmanager
+def without_own_table() -> Iterator[None]:
+    """Make this whole process plan as a fresh installation does."""
+    _sources.remove(tables.own)
+    reread_tables()
+    try:
+        yield
+    finally:
+        _sources.insert(0, tables.own)
+        reread_tables()
 
 
 @contextmanager

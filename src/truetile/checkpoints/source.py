@@ -1,13 +1,16 @@
 """What a model loader needs from a checkpoint. A new kind of file is one more implementation of `Checkpoint`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
-from truetile.checkpoints.tokenizer import Tokenizer
-from truetile.formats.weight import Weight
+    from truetile.checkpoints.tokenizer import Tokenizer
+    from truetile.formats.weight import Weight
 
 # Gets a stage's name, how much of it is done, and its total.
 Progress = Callable[[str, int, int], None]
@@ -36,7 +39,7 @@ class Stored:
     planes: tuple[torch.Tensor, ...]
     packing: Packing | None = None
 
-    def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> "Stored":
+    def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> Stored:
         return replace(self, planes=tuple(map(view, self.planes)))
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from truetile.errors import CheckpointError, UnsupportedError
 from truetile.models.rotation import DividedRope
 from truetile.ops.moe.plan import MOST_EXPERTS, MOST_SLOTS
-from truetile.ops.rope.api import Rope
+from truetile.ops.rope.spec import Rope
 
 Settings = Mapping[str, Any]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from truetile.ops.rope.api import Rope
+from truetile.ops.rope.spec import Rope
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from functools import cache
 
 import torch
 
-from truetile.arch import Arch, Family, lookup
+from truetile.arch import Arch, Family, as_compiled_by, lookup
 from truetile.errors import DeviceError, UnsupportedError
 
 OLDEST_TRITON = (3, 6)
@@ -85,10 +85,5 @@ def _as_triton_sees(arch: Arch) -> Arch:
             f"the kernels need Triton 3.6 or later, and {found}: "
             "install a GPU build of torch 2.10 or later, or on a CPU machine truetile's [triton] extra"
         )
-    if arch.family is Family.RDNA2 and version > (3, 8):
-        raise DeviceError(f"Triton dropped {arch.name} after 3.8: install a torch that brings Triton 3.6 to 3.8")
-    if arch.family is Family.GFX125 and version < (3, 8):
-        raise DeviceError(f"{arch.name} needs Triton 3.8 or later: install a newer torch")
-    if arch.stream_hint == ".cs" and version < (3, 9):
-        arch = replace(arch, stream_hint="")
+    arch = as_compiled_by(arch, version)
     return replace(arch, gluon=False) if INTERPRETING else arch

@@ -199,7 +199,14 @@ def choose(problem: Problem, arch: Arch) -> AttentionPlan:
     return replace(plan, why="; ".join([*passed_over, plan.why]))
 
 
-planner: Planner[Problem, AttentionPlan] = Planner("attention", candidates, choose)
+def _rounded(problem: Problem) -> list[Problem]:
+    """A page table's width says nothing of the real lengths, so one row serves a paged call at any depth."""
+    above, keys = ceil_power_of_two(problem.queries), 1 if problem.traits.paged else ceil_power_of_two(problem.keys)
+    near = replace(problem, sequences=ceil_power_of_two(problem.sequences), keys=keys)
+    return [replace(near, queries=queries) for queries in (above, max(above // 2, 1))]
+
+
+planner: Planner[Problem, AttentionPlan] = Planner("attention", candidates, choose, _rounded)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -127,4 +127,9 @@ def rule(problem: Problem, arch: Arch) -> Plan:
     return replace(_from_tile(problem, arch, tile), why=why, evidence=evidence)
 
 
-planner = Planner("rope", candidates, rule)
+def _rounded(problem: Problem) -> list[Problem]:
+    above = ceil_power_of_two(problem.tokens)
+    return [replace(problem, tokens=tokens) for tokens in (above, max(above // 2, 1))]
+
+
+planner = Planner("rope", candidates, rule, _rounded)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from truetile.errors import InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    import torch
 
 _CONTEXT = "original_max_position_embeddings"
 
@@ -67,8 +68,10 @@ class Rope:
         object.__setattr__(self, "frequencies", scaled)
         object.__setattr__(self, "attention_factor", _yarn_attention_factor(options) if kind == "yarn" else 1.0)
 
-    def table(self, length: int, device: torch.device | str | None = None) -> torch.Tensor:
+    def table(self, length: int, device: "torch.device | str | None" = None) -> "torch.Tensor":
         """float32 `[length, rotary_size]`: each position's cosines, then its sines, times the attention factor."""
+        import torch  # reading a model's config does without it
+
         if not isinstance(length, Integral) or length < 0:
             raise InputError(f"length must be an integer of at least 0, and is {length!r}")
         frequencies = torch.tensor(self.frequencies, dtype=torch.float64, device=device)

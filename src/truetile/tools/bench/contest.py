@@ -32,10 +32,14 @@ class Contest(Workload):
     def contenders(self, inputs: Inputs) -> list[Contender]:
         """Ours first."""
 
-    def measure(self, order: Order) -> dict[str, Any]:
+    def copies(self, order: Order) -> int:
+        """How many calls fill a graph."""
         guess = max(self.bytes / _BYTES_A_SECOND, self.flops / _FLOPS_A_SECOND)
         most = 1 if not order.timed else _SWEEP_MOST_COPIES if order.sweep else _MOST_COPIES
-        copies = min(max(round(_GRAPH_SECONDS / guess), 1), most if order.device.type == "cuda" else min(most, 2))
+        return min(max(round(_GRAPH_SECONDS / guess), 1), most if order.device.type == "cuda" else min(most, 2))
+
+    def measure(self, order: Order) -> dict[str, Any]:
+        copies = self.copies(order)
         torch.manual_seed(0)
         heat = _Heat(order, copies)
         for contender in self.contenders(Inputs(order.device, copies)):

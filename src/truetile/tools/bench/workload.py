@@ -19,14 +19,15 @@ CHECKED = -1  # the copy whose result is checked: in a graph it runs last, behin
 
 @dataclass(frozen=True)
 class Inputs:
-    """Makes `copies` of each bf16 tensor along a new first axis, so that no call finds another's data in a cache."""
+    """Makes `copies` of each tensor along a new first axis, so that no call finds another's data in a cache."""
 
     device: torch.device
     copies: int = 1
     filled: bool = True  # compiling needs only shapes, and memory that is never touched costs nothing
+    dtype: torch.dtype = torch.bfloat16
 
     def empty(self, *shape: int) -> torch.Tensor:
-        return torch.empty((self.copies, *shape), dtype=torch.bfloat16, device=self.device)
+        return torch.empty((self.copies, *shape), dtype=self.dtype, device=self.device)
 
     def normal(self, *shape: int, scale: float = 1.0) -> torch.Tensor:
         return self.empty(*shape).normal_(std=scale) if self.filled else self.empty(*shape)

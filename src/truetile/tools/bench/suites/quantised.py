@@ -24,7 +24,7 @@ _MOST_INT4_ROWS = 64  # its time grows with the rows, and by here it is several 
 
 def packed_copies(inputs: Inputs, name: str, rows: int, depth: int, seed: int = 0) -> list[Packed]:
     """One random weight, at a different address in each copy."""
-    drawn = random_weight(name, rows if inputs.filled else 1, depth, torch.bfloat16, inputs.device, seed)
+    drawn = random_weight(name, rows if inputs.filled else 1, depth, inputs.dtype, inputs.device, seed)
     copies = [copy.copy(drawn) for _ in range(inputs.copies)]
     for each in copies:
         each.shape = rows, depth

@@ -1,0 +1,119 @@
+"""The calls that the decoder makes in one step of a model, from its config and the formats of its weights."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from truetile.arch import Arch
+from truetile.checkpoints.folder import read_json
+from truetile.checkpoints.locate import locate, open_located
+from truetile.checkpoints.source import Checkpoint, Progress, silent
+from truetile.models.config import ModelConfig, describe
+from truetile.models.parts import Fields, all_fields
+from truetile.numerics import attention_numerics, packed_segment_depth
+from truetile.tools.explain.call import ELEMENT_BYTES, Call, choice
+from truetile.tools.explain.calls import Attention, Embed, Linear, Moe, Norm, Rope, Sample
+from truetile.tools.explain.formats import DENSE
+
+# For each field of the weights, the format of each of its parts.
+Formats = Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    dtype: str = choice("", *ELEMENT_BYTES)  # by default, the one that a GPU would get
+
+
+@dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    dtype: str
+    outer: Formats
+    layers: Sequence[Formats]
+
+    def step(self, arch: Arch, sequences: int, queries: int, keys: int) -> Counter[tuple[str, Call]]:
+        """How often each named call is made, in order, when each sequence runs `queries` tokens and draws one."""
+        return Counter(self._calls(arch, sequences, queries, keys))
+
+    def _calls(self, arch: Arch, sequences: int, queries: int, keys: int) -> Iterator[tuple[str, Call]]:
+        config, dtype, rows = self.config, self.dtype, sequences * queries
+        hidden, size = config.hidden, config.head_size
+        heads: dict[str, Any] = {"q_heads": config.q_heads, "kv_heads": config.kv_heads, "head_size": size}
+        paging: dict[str, Any] = {
+            "page_size": attention_numerics(arch, ELEMENT_BYTES[dtype], size, size, cached=True).key_tile,
+            "layout": "ragged" if queries > 1 else "bshd",
+            **{"batch": sequences, "queries": queries, "keys": keys},
+        }
+        yield "embedding", Embed(dtype=dtype, tokens=rows, hidden=hidden, format=self.outer["embedding"][0])
+        for index, (layer, window) in enumerate(zip(self.layers, config.windows, strict=True)):
+            yield "norm", Norm(dtype=dtype, rows=rows, width=hidden)
+            for name, columns, format in self._projections(layer["qkv"]):
+                yield name, Linear(dtype=dtype, rows=rows, columns=columns, depth=hidden, format=format)
+            yield "rope and cache", Rope(dtype=dtype, tokens=rows, cache=True, **heads)
+            yield "attention", Attention(dtype=dtype, window=window or 0, **paging, **heads)
+            if index == config.layers - 1:  # from here on, only the rows whose logits are wanted
+                rows = sequences
+            depth = config.q_heads * size
+            yield "output", Linear(dtype=dtype, rows=rows, columns=hidden, depth=depth, format=layer["output"][0])
+            yield "norm", Norm(dtype=dtype, rows=rows, width=hidden)
+            yield from self._mlp(layer, rows)
+        yield "norm", Norm(dtype=dtype, rows=rows, width=hidden)
+        head, vocabulary = self.outer.get("head", self.outer["embedding"])[0], config.vocabulary
+        yield "head", Linear(dtype=dtype, rows=rows, columns=vocabulary, depth=hidden, format=head, float32_out=True)
+        yield "sampling", Sample(rows=rows, vocabulary=vocabulary)
+
+    def _projections(self, formats: Sequence[str]) -> list[tuple[str, int, str]]:
+        """Q, K and V, joined as `side_by_side` joins them."""
+        config, runs = self.config, list[tuple[str, int, str]]()
+        widths = (heads * config.head_size for heads in (config.q_heads, config.kv_heads, config.kv_heads))
+        for name, columns, format in zip("qkv", widths, formats, strict=True):
+            if runs and runs[-1][2] == format:
+                names, before, _ = runs[-1]
+                segments = {packed_segment_depth(each, config.hidden) for each in (before, columns, before + columns)}
+                if format == DENSE or len(segments) == 1:
+                    runs[-1] = names + name, before + columns, format
+                    continue
+            runs.append((name, columns, format))
+        return runs
+
+    def _mlp(self, layer: Formats, rows: int) -> Iterator[tuple[str, Call]]:
+        dtype, hidden, wide, mixture = self.dtype, self.config.hidden, self.config.intermediate, self.config.mixture
+        pair: dict[str, Any] = {"dtype": dtype, "format": layer["gate"][0], "up_format": layer["up"][0]}
+        if mixture is None or "router" not in layer:
+            yield "gate and up", Linear(rows=rows, columns=wide, depth=hidden, paired=True, **pair)
+            yield "down", Linear(dtype=dtype, rows=rows, columns=hidden, depth=wide, format=layer["down"][0])
+            return
+        pair |= {"down_format": layer["down"][0], "router_format": layer["router"][0]}
+        pair |= {"experts": mixture.experts, "top_k": mixture.top_k, "intermediate": mixture.intermediate}
+        yield "experts", Moe(tokens=rows, hidden=hidden, **pair)
+
+
+def read_model(model: str, dtype: str = "", progress: Progress = silent) -> Model:
+    """A plain model needs only its config.json. A quantised one needs its tensors' headers, and torch to read them."""
+    folder, gguf = locate(model, progress)
+    if gguf is None and (found := folder.find("config.json")) and not (config := describe(read_json(found))).packed:
+        groups = all_fields(config, lambda name: True)
+        outer, *layers = ({field: [DENSE] * len(parts) for field, parts in each.items()} for each in groups)
+    else:
+        config, (outer, *layers) = _as_stored(open_located(folder, gguf))
+    return Model(config, dtype or ("float16" if config.stored_dtype == "float16" else "bfloat16"), outer, layers)
+
+
+def _as_stored(checkpoint: Checkpoint) -> tuple[ModelConfig, list[dict[str, list[str]]]]:
+    from truetile.models.weights import as_stored
+
+    config, tensors = describe(checkpoint.config()), checkpoint.tensors()
+    config = as_stored(config, tensors)
+
+    def formats(fields: Fields) -> dict[str, list[str]]:
+        found = {field: [tensors.find(part.name, part.shape) for part in parts] for field, parts in fields.items()}
+        return {field: [_name_of(each.packing) for each in parts] for field, parts in found.items()}
+
+    return config, list(map(formats, all_fields(config, tensors.__contains__)))
+
+
+def _name_of(packing: Any) -> str:
+    if packing is None:
+        return DENSE
+    return packing.type_name.lower() if hasattr(packing, "type_name") else f"affine{packing.bits}_g{packing.group_size}"
