@@ -27,6 +27,17 @@ def device():
 
 
 @pytest.fixture
+def own_tables(tmp_path, monkeypatch):
+    """An empty folder for the user's tuning tables, which is forgotten afterwards."""
+    from truetile.planning import reread_tables
+
+    monkeypatch.setenv("TRUETILE_TABLES", str(tmp_path / "tables"))
+    reread_tables()
+    yield tmp_path / "tables"
+    reread_tables()
+
+
+@pytest.fixture
 def references():
     """Run ops on CPU tensors as the PyTorch references."""
     from truetile.runtime.device import cpu_as

@@ -34,6 +34,7 @@ class Arch:
     copy_engine: bool = False  # tensor descriptors become TMA or TDM loads
     gluon: bool = False  # the hand-scheduled Hopper kernels can run
     stream_hint: str = ""  # how this Triton spells a non-temporal load here, if it can
+    few_row_waves: int = 16  # that a matmul of few rows, which waits on memory, should give each compute unit
     known: bool = True  # false for a family's fallback row
 
     @property
@@ -53,7 +54,7 @@ CHIPS = {
         Arch("gfx950", Family.CDNA, 256, 64, 160 * KIB, chiplets=8, stream_hint=".cg"),
         Arch("gfx1030", Family.RDNA2, 80, 32, 64 * KIB),
         Arch("gfx1100", Family.RDNA, 96, 32, 64 * KIB, stream_hint=".cs"),
-        Arch("gfx1151", Family.RDNA, 40, 32, 64 * KIB, stream_hint=".cs"),
+        Arch("gfx1151", Family.RDNA, 40, 32, 64 * KIB, stream_hint=".cs", few_row_waves=75),
         Arch("gfx1201", Family.RDNA, 64, 32, 64 * KIB, stream_hint=".cs"),
         Arch("gfx1250", Family.GFX125, 256, 32, 320 * KIB, chiplets=8, copy_engine=True, stream_hint=".cs"),
         Arch("sm_80", Family.AMPERE, 108, 32, 163 * KIB, stream_hint="evict_first"),
@@ -65,7 +66,8 @@ CHIPS = {
     )
 }
 
-# The target's name does not give the chiplet count: the MI308X is a gfx942 with 80 compute units on four.
+# The target's name does not give the chiplet count. An MI300A, or a partition of a card, has fewer whole chiplets than
+# its row. The MI308X has four smaller ones.
 _CHIPLETS = {("gfx942", 80): 4}
 
 # An unknown chip borrows the row of the most modest known member of its family. The first match wins.
@@ -87,7 +89,9 @@ def lookup(name: str, compute_units: int | None = None) -> Arch:
     chip = CHIPS.get(name) or _fallback(name)
     if compute_units is None:
         return chip
-    return replace(chip, compute_units=compute_units, chiplets=_CHIPLETS.get((name, compute_units), chip.chiplets))
+    whole, rest = divmod(compute_units * chip.chiplets, chip.compute_units)
+    chiplets = _CHIPLETS.get((name, compute_units), chip.chiplets if rest else min(whole, chip.chiplets))
+    return replace(chip, compute_units=compute_units, chiplets=chiplets)
 
 
 def as_compiled_by(arch: Arch, version: tuple[int, int]) -> Arch:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from truetile.arch import Arch, Family
 from truetile.planning import ceil_div, ceil_power_of_two
 
-VERSION = 1
+VERSION = 2
 
 # AMD's compiler would otherwise pick the matrix instruction and the operand packing from the tile, and both order sums.
 AMD_MATRIX_OPTIONS = {"matrix_instr_nonkdim": 16, "kpack": 1}
@@ -84,6 +84,8 @@ def attention_numerics(
     widest = max(value_size, head_size)
     if arch.family is Family.HOPPER and not cached and (head_size, value_size) == (192, 128):
         widest = value_size  # without a running total, shared memory has room for the wider keys
+    if arch.family is Family.GFX125 and widest <= 64:
+        most_keys = 64  # as Composable Kernel has it on gfx1250
     tile = min(most_keys, most_bytes // (ceil_power_of_two(widest) * element_bytes))
     lanes = 16 if arch.family in (Family.RDNA, Family.GFX125) else 8  # a WMMA layout is never narrower
     return AttentionNumerics(max(tile, 16), CACHE_ZONES if cached else (), lanes)

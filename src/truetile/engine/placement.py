@@ -17,7 +17,7 @@ from truetile.models.weights import parameter_count
 from truetile.ops.linear.tiles import SCRATCH_BYTES
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.runtime.checks import FLOATS, dtype_name
-from truetile.runtime.device import INTERPRETING, arch_of
+from truetile.runtime.device import INTERPRETING, arch_of, free_gpu_bytes, shares_host_memory
 
 MIB, GIB = 2**20, 2**30
 
@@ -26,8 +26,9 @@ _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _REFERENCE_PAGE_SIZE = 16
 _SPLIT_WORKSPACE = 256 * MIB  # attention's partial results
 _GPU_CODE = 256 * MIB  # kernels and graphs, which lie outside torch's allocator
-# The share of the memory left over that the cache may take. The CPU's doubles for a moment as it grows.
-_CACHE_SHARE = {"cuda": 0.9, "cpu": 0.5}
+# The share of the memory left over that the cache may take. Other programs need the host's, and the CPU's cache
+# doubles for a moment as it grows.
+_CACHE_SHARE, _HOST_CACHE_SHARE = 0.9, 0.5
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,7 @@ def what_runs(device: torch.device) -> str:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
+        return free_gpu_bytes(device)
     bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**62]
     with suppress(OSError):
         bounds += [1024 * int(kib) for kib in re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())]
@@ -155,7 +155,8 @@ class Budget:
         """How many pages to allocate. Refuses a model, or a cache that was asked for, that does not fit."""
         free = free_bytes(self.device) + (self.weight_bytes if loaded else 0)
         spare = free - self.weight_bytes - self.working_bytes
-        if spare * _CACHE_SHARE[self.device.type] < self.page_bytes:
+        share = _HOST_CACHE_SHARE if shares_host_memory(self.device) else _CACHE_SHARE
+        if spare * share < self.page_bytes:
             narrower = "dtype bfloat16, " if self.dtype == torch.float32 else ""
             raise DeviceError(
                 f"the model does not fit: its weights need {self.weight_bytes / GIB:,.1f} GiB and its steps "
@@ -164,7 +165,7 @@ class Budget:
             )
         usable = self.limits.max_batch * ceil_div(self.config.context, self.page_size)
         if self.limits.cache_tokens is None:
-            return min(usable, int(spare * _CACHE_SHARE[self.device.type]) // self.page_bytes, 2**30 // self.page_size)
+            return min(usable, int(spare * share) // self.page_bytes, 2**30 // self.page_size)
         pages = min(usable, ceil_div(self.limits.cache_tokens, self.page_size))
         if pages * self.page_bytes > spare:
             raise DeviceError(

@@ -50,5 +50,10 @@ def counter(device: torch.device, count: int = 1) -> torch.Tensor:
     return supply.of_stream[stream.cuda_stream]
 
 
+def start_afresh() -> None:
+    """Take back the counters of every graph. No graph that was captured before may be replayed again."""
+    _supplies.clear()
+
+
 def _cleared(device: torch.device, count: int) -> torch.Tensor:
     return torch.zeros(count, dtype=torch.int32, device=device)

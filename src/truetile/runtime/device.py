@@ -63,9 +63,22 @@ def chip_of(index: int) -> Arch:
     card = torch.cuda.get_device_properties(index)
     if torch.version.hip is None:
         return lookup(f"sm_{card.major}{card.minor}", card.multi_processor_count)
-    # On RDNA, HIP counts workgroup processors, which are pairs of compute units.
-    paired = lookup(card.gcnArchName).family in (Family.RDNA2, Family.RDNA)
+    # On RDNA, HIP counts workgroup processors, which are pairs of compute units, unless that mode is turned off.
+    is_rdna = lookup(card.gcnArchName).family in (Family.RDNA2, Family.RDNA)
+    paired = is_rdna and os.environ.get("GPU_ENABLE_WGP_MODE") not in ("0", "false")
     return lookup(card.gcnArchName, card.multi_processor_count * (2 if paired else 1))
+
+
+def free_gpu_bytes(device: torch.device) -> int:
+    """What this process could still allocate. On an APU, HIP may report more free memory than its total."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free, total - torch.cuda.memory_reserved(device))
+
+
+def shares_host_memory(device: torch.device) -> bool:
+    """Whether memory that the device takes may be lost to every other program, as on Strix Halo."""
+    return device.type != "cuda" or bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
 @cache

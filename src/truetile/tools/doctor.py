@@ -5,11 +5,13 @@ import importlib.util
 import os
 import platform
 from dataclasses import dataclass
+from importlib import metadata
 
 import truetile
 from truetile.errors import TruetileError
 
 _DRIVERS = {"/dev/kfd": ("an AMD", "ROCm"), "/dev/nvidiactl": ("an NVIDIA", "CUDA")}
+_TRITON_DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,10 @@ def examine() -> list[Finding]:
 
     hip, cuda = torch.version.hip, torch.version.cuda
     build = f"ROCm {hip}" if hip else f"CUDA {cuda}" if cuda else "the CPU only"
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    try:
+        gpus = _gpu_count()
+    except RuntimeError as error:
+        return [*findings, Finding("GPU", f"torch, built for {build}, cannot start it: {error}", fatal=True)]
     return [
         *findings,
         Finding("torch", f"{torch.__version__}, built for {build}"),
@@ -44,13 +49,26 @@ def examine() -> list[Finding]:
     ]
 
 
+def _gpu_count() -> int:
+    import torch
+
+    if not torch.cuda.is_available():
+        return 0
+    torch.cuda.init()  # until then, ROCm's torch counts what its management library lists and not what HIP can use
+    return torch.cuda.device_count()
+
+
 def _triton() -> str:
     if importlib.util.find_spec("triton") is None:
         return "not installed (the PyTorch references do not need it)"
     try:
-        return importlib.import_module("triton").__version__
+        version = importlib.import_module("triton").__version__
     except (ImportError, OSError) as error:
-        return f"cannot be imported ({error})"
+        version = f"cannot be imported ({error})"
+    owners = [name for name in _TRITON_DISTRIBUTIONS if any(metadata.distributions(name=name))]
+    if len(owners) < 2:
+        return version
+    return f"{version}; {' and '.join(owners)} overwrite each other's files: uninstall both, then reinstall torch"
 
 
 def _gpu(index: int) -> str:
@@ -63,6 +81,10 @@ def _gpu(index: int) -> str:
     except (TruetileError, RuntimeError) as error:
         return str(error)
     found = f"{card.name}: {chip.name}, {chip.compute_units} compute units, {card.total_memory / 2**30:.0f} GiB"
+    if card.is_integrated:
+        found += " shared with the host"
+    if chip.is_amd and os.environ.get("HSA_OVERRIDE_GFX_VERSION"):
+        found += ", as HSA_OVERRIDE_GFX_VERSION makes it appear"
     return found if chip.known else f"{found} (not in the chip table: planned as a modest {chip.family} chip)"
 
 

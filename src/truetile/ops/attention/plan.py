@@ -196,7 +196,25 @@ def choose(problem: Problem, arch: Arch) -> AttentionPlan:
             break
         passed_over.append(f"not {pipeline}, as {reason}")
     plan = _scheduled(problem, arch) if pipeline is Pipeline.SCHEDULED else _portable(problem, arch, pipeline)
+    if _loads_two_tiles(problem, plan, arch):
+        plan = replace(plan, stages=plan.stages + 1, why=f"{plan.why}; long keys on a small grid load two tiles ahead")
     return replace(plan, why="; ".join([*passed_over, plan.why]))
+
+
+def _loads_two_tiles(problem: Problem, plan: AttentionPlan, arch: Arch) -> bool:
+    """Head 192 on gfx1250. A wider softmax step would move bits, so the shape decides only how far loads run ahead."""
+    traits = problem.traits
+    if arch.family is not Family.GFX125 or plan.pipeline is not Pipeline.DESCRIPTORS:
+        return False
+    dense_or_square = not traits.left and (not traits.right or problem.queries == problem.keys)
+    return (
+        (traits.head_size, traits.value_size) == (192, 128)
+        and problem.keys >= 512
+        and not traits.listed
+        and tile_count(problem, plan) <= arch.compute_units
+        and dense_or_square
+        and _fits(problem, replace(plan, stages=plan.stages + 1), arch)
+    )
 
 
 def _rounded(problem: Problem) -> list[Problem]:

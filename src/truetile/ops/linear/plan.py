@@ -17,8 +17,7 @@ _UNPACKED_GRAIN = 256  # columns: every tile divides it
 # Of the scheduled kernel: the totals that a thread can hold, and a tile's fixed cost, counted in rows.
 _SCHEDULED_TOTALS, _SCHEDULED_OVERHEAD = 128, 24
 
-# The waves that a launch should give each compute unit. Few rows wait on memory, and need more of them to hide it.
-_WAVES_FOR_FEW_ROWS, _WAVES_FOR_MANY_ROWS = 16, 4
+_WAVES_FOR_MANY_ROWS = 4  # that a launch should give each compute unit
 _PROGRAMS_FOR_FEW_PACKED_ROWS = 2.5
 
 # (row tile, column tile, depth step, warps, stages), from narrowest to widest: for few rows, and then for many.
@@ -95,7 +94,7 @@ def pick_tile(plans: Sequence[MatmulPlan], problem: Problem, arch: Arch) -> Matm
         least = _PROGRAMS_FOR_FEW_PACKED_ROWS * arch.compute_units
         plan = next((plan for plan in reversed(plans) if plan.programs(problem) >= least), plans[0])
         return replace(plan, why=f"the widest tile that still launches {least:,.0f} programs, or else the narrowest")
-    waves = (_WAVES_FOR_FEW_ROWS if few else _WAVES_FOR_MANY_ROWS) * arch.compute_units
+    waves = (arch.few_row_waves if few else _WAVES_FOR_MANY_ROWS) * arch.compute_units
     for plan in reversed(plans):
         programs = plan.programs(problem)
         if programs >= arch.compute_units and programs * plan.warps >= waves:

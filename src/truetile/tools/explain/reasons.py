@@ -49,13 +49,14 @@ def _matmul(problem: Any, plan: Plan, winner: Plan, arch: Arch) -> str | None:
     if not isinstance(winner, MatmulPlan):
         return f"it decodes each weight {ceil_div(problem.rows, plan.row_tile):,} times, once for each row tile"
     programs, winners = plan.programs(problem), winner.programs(problem)
-    launched = f"{programs:,} programs of {plan.warps} waves against {winners:,} of {winner.warps}"
+    launched = f"{programs:,} x {plan.warps} waves against {winners:,} x {winner.warps}"
     if isinstance(plan, Scheduled) != isinstance(winner, Scheduled):
         if isinstance(winner, Scheduled):
             return "the portable kernel cannot decode while it multiplies"
         return f"the scheduled kernel needs many rows and a full chip: {launched}"
     if plan.split != winner.split:
-        return f"{'a split writes partial sums, and the chip is full' if plan.split else 'unsplit'}: {launched}"
+        cost = "a split writes partial sums" if plan.split else "folding the segments leaves less to run at once"
+        return f"{cost}: {launched}"
     size, winning_size = plan.row_tile * plan.column_tile, winner.row_tile * winner.column_tile
     if size > winning_size:
         return f"a larger tile spreads the loads over fewer programs: {launched}"
@@ -78,11 +79,12 @@ def _attention(
 ) -> str | None:
     if plan.pipeline is not winner.pipeline:
         return f"{winner.pipeline} comes before {plan.pipeline} in the chain, and is eligible"
-    tiles = f"{attention.tile_count(problem, plan):,} tiles against {attention.tile_count(problem, winner):,}"
+    count, winners = attention.tile_count(problem, plan), attention.tile_count(problem, winner)
+    tiles, more = f"{count:,} tiles against {winners:,}", count > winners
     faults = (
-        (plan.rows > winner.rows, f"taller tiles hold more registers and make fewer programs: {tiles}"),
-        (plan.rows < winner.rows, f"shorter tiles read the keys more often: {tiles}"),
-        (plan.pack < winner.pack, f"each query head reads its KV head's keys for itself: {tiles}"),
+        (plan.rows > winner.rows, f"taller tiles need more registers, and fill the chip no better: {tiles}"),
+        (more and plan.rows < winner.rows, f"shorter tiles read the keys more often: {tiles}"),
+        (more and plan.pack < winner.pack, f"each query head reads its KV head's keys for itself: {tiles}"),
         (plan.split < winner.split, "a long sequence could not spread its segments over the chip"),
         (plan.page_aligned < winner.page_aligned, "it looks up a page for every key, and not once a tile"),
         (plan.chiplets < winner.chiplets, f"a head's keys would be pulled into {arch.chiplets} L2 caches"),

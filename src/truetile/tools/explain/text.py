@@ -7,7 +7,7 @@ from truetile.tools.explain.report import Report
 _EVIDENCE = {
     "measured": "measured on this kind of chip",
     "borrowed": "borrowed from others' measurements of their own kernels",
-    "default": "a default, which nobody has timed on this kind of chip",
+    "default": "a default, with no measurement on record",
 }
 
 
@@ -30,10 +30,10 @@ def _call(report: Report) -> Iterator[str]:
         for other in launch["others"]:
             losers.setdefault(other["why"], []).append(_spelled(other["plan"], launch["plan"]))
         for why, plans in losers.items():
-            yield from (f"  {'or' if index else 'not':10}{plan}" for index, plan in enumerate(plans))
-            yield f"              {why}"
+            yield f"  lost      {why}"
+            yield from (f"              {plan}" for plan in plans)
         for pipeline, why in launch["ruled_out"].items():
-            if why not in launch["why"]:
+            if f"not {pipeline}" not in launch["why"]:
                 yield f"  never     pipeline={pipeline}, as {why}"
 
 

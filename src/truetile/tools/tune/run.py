@@ -52,7 +52,7 @@ def tune(
                 from truetile.tools.bench.ahead import compile_ahead
 
                 say("compiling")
-                jobs = min(len(os.sched_getaffinity(0)), _MOST_JOBS)
+                jobs = min(os.cpu_count() or 1, _MOST_JOBS)
                 compile_ahead(trials[index : index + _BATCH], arch, True, jobs, deadline)
             for row in workers.run([index], True, deadline):
                 if "timing" in row:

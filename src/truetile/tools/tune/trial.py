@@ -10,6 +10,7 @@ from truetile import tables
 from truetile.arch import Arch
 from truetile.ops.case import same_bits
 from truetile.planning import PLANNERS, Plan
+from truetile.runtime import counters
 from truetile.runtime.device import arch_of, cpu_as
 from truetile.tools.bench import plans, timing
 from truetile.tools.bench.contest import Contest
@@ -85,6 +86,7 @@ class Trial(Contest):
             return {}
         arch, copies = arch_of(order.device), self.copies(order)
         assert arch is not None
+        counters.start_afresh()  # once they ran out, a plan that needs some would also pay for clearing them
         torch.manual_seed(0)
         (ours,) = self.contenders(Inputs(order.device, copies))
         field, entered = _Field(order, copies), {}
