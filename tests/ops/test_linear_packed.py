@@ -6,15 +6,16 @@ import torch
 import truetile
 from truetile.errors import InputError, UnsupportedError
 from truetile.formats.packed import Packed
-from truetile.formats.synthetic import random_weight
+from truetile.formats.synthetic import NAMES, random_weight
 from truetile.numerics import packed_segment_depth
 from truetile.ops.case import TOLERANCE, Draw, Trial, relative_error, same_bits
 from truetile.ops.linear import launcher, plan
 from truetile.ops.linear.api import side_by_side
-from truetile.ops.linear.tiles import Scheduled, Unpacking
+from truetile.ops.linear.tiles import Scheduled, Streamed, Unpacking
 from truetile.ops.registry import under_each_plan
 from truetile.planning import choosing
 from truetile.runtime.compiling import compiling_ahead
+from truetile.runtime.device import arch_of
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -166,15 +167,28 @@ def test_every_plan_gives_the_bits_of_the_numerics(name, columns, rows, device, 
     assert [each for each, result in each_plan(lambda: unrounded(x, weight)) if not same_bits(result, expected)] == []
 
 
+@pytest.fixture
+def hopper(device):
+    if not arch_of(device).gluon:
+        pytest.skip("needs Hopper")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith("MLX") or name.endswith("64")])
+def test_every_format_streams_with_the_bits_of_the_numerics(name, device, hopper, poisoned):
+    x, weight = Draw(device).normal(11, 1280, dtype=BF16), matrix(name, 80, 1280, device)
+    with forcing(lambda each: isinstance(each, Streamed)):
+        assert same_bits(unrounded(x, weight), summed_in_segments(x, weight))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("columns", [4368, 8272])
-def test_the_scheduled_pair_gives_the_bytes_of_separate_launches(columns, device, poisoned):
-    if torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
-        pytest.skip("needs Hopper")
-    x = Draw(device).normal(600, 1792, dtype=FP16)
+@pytest.mark.parametrize(("kind", "rows"), [(Scheduled, 600), (Streamed, 3), (Streamed, 70)])
+def test_a_gluon_pair_gives_the_bytes_of_separate_launches(kind, rows, columns, device, hopper, poisoned):
+    x = Draw(device).normal(rows, 1792, dtype=FP16)
     gate, up = (matrix(name, columns, 1792, device, FP16) for name in ("Q4_K", "Q6_K"))
     expected = summed_in_segments(x, gate).half().relu().square() * summed_in_segments(x, up).half()
-    with forcing(lambda each: isinstance(each, Scheduled)):
+    with forcing(lambda each: isinstance(each, kind)):
         assert same_bits(truetile.gate_up(x, gate, up, activation="relu2"), expected)
     assert same_bits(truetile.gate_up(x, gate, up, activation="relu2"), expected)
 

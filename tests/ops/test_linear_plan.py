@@ -8,7 +8,7 @@ import pytest
 from truetile.arch import CHIPS, Family, lookup
 from truetile.numerics import packed_segment_depth
 from truetile.ops.linear.plan import candidates, rule
-from truetile.ops.linear.tiles import SCRATCH_BYTES, Problem, Scheduled, Unpacking
+from truetile.ops.linear.tiles import SCRATCH_BYTES, Problem, Scheduled, Streamed, Unpacking
 from truetile.planning import Evidence
 
 
@@ -106,7 +106,7 @@ def test_every_packed_candidate_is_legal_and_the_rule_picks_one(chip):
             assert not plan.split or problem.up_segment_depth == problem.paired * problem.segment_depth
             assert not plan.split or problem.segments > 1
             assert 0 <= plan.prefetch_depth(problem) <= problem.depth
-            if isinstance(plan, Scheduled):
+            if isinstance(plan, Scheduled | Streamed):
                 assert arch.gluon and problem.slabs and problem.depth % 256 == 0 and problem.out_copyable
             if arch.is_amd:
                 assert min(plan.row_tile, plan.column_tile) >= 16

@@ -6,6 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from truetile.formats.expansion import expand, field_count, field_of
+from truetile.formats.language import prefetch_bytes
+from truetile.formats.slabs import SLAB_DEPTH
 from truetile.formats.tiles import run_pointers
 
 
@@ -56,6 +58,24 @@ def _fetch_field(
     pointers = run_pointers(stored, down.to(gl.int64) + first, slab * 128, INDEX, DECODER)
     across = lane * (FIELD.run_words if FIELD.lanes == 4 else 0) + word
     return gl.load(pointers + across, down < (columns - first).to(gl.int32), 0)
+
+
+@gluon.constexpr_function
+def _slab_words(decoder: Any) -> int:
+    """A band's mean words a slab. Where a record is longer, a prefetch by slabs is a little early or late."""
+    return decoder.layout.offsets[-1] * SLAB_DEPTH // decoder.layout.record_depth
+
+
+@gluon.jit
+def prefetch(
+    stored: gl.tuple, first: gl.tensor, columns: gl.tensor, slab: gl.tensor, count: gl.tensor, DECODER: gl.constexpr
+) -> None:
+    """Ask L2 for `count` slabs from `slab` on. One thread of each warp asks for the warp's band."""
+    WORDS: gl.constexpr = _slab_words(DECODER)
+    threads = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    bands = (first.to(gl.int64) >> 4) + threads // 32
+    sizes = gl.where((threads % 32 == 0) & (bands * 16 < columns), count * (4 * WORDS), 0)
+    prefetch_bytes(stored.words + bands * stored.band_stride + slab * WORDS, sizes)
 
 
 @gluon.jit

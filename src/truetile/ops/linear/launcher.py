@@ -15,7 +15,7 @@ from truetile.ops.linear.kernels import matmul
 from truetile.ops.linear.partials import Partials
 from truetile.ops.linear.plan import PLANNER
 from truetile.ops.linear.segments import segment_depth
-from truetile.ops.linear.tiles import MatmulPlan, Problem, Scheduled, Unpacking
+from truetile.ops.linear.tiles import MatmulPlan, Problem, Scheduled, Streamed, Unpacking
 from truetile.ops.linear.unpacking import unpack
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.runtime.counters import counter
@@ -71,8 +71,8 @@ def _run(arch: Arch, call: _Call) -> None:
     plan = PLANNER(problem, arch)
     if isinstance(plan, Unpacking):
         _run_unpacked(arch, call, plan)
-    elif isinstance(plan, Scheduled):
-        _run_scheduled(arch, call, problem, plan)
+    elif isinstance(plan, Scheduled | Streamed):
+        _run_gluon(arch, call, problem, plan)
     else:
         assert isinstance(plan, MatmulPlan)
         _run_tiles(arch, call, problem, plan)
@@ -117,18 +117,14 @@ def _run_unpacked(arch: Arch, call: _Call, plan: Unpacking) -> None:
         _run(arch, call._replace(weights=tuple(weights), out=call.out[:, run], bias=bias, residual=residual))
 
 
-def _run_scheduled(arch: Arch, call: _Call, problem: Problem, plan: Scheduled) -> None:
-    from truetile.ops.linear.hopper import REGISTERS_AT_LAUNCH, input_tiles, matmul_scheduled
+def _run_gluon(arch: Arch, call: _Call, problem: Problem, plan: Scheduled | Streamed) -> None:
+    from truetile.ops.linear.hopper.scheduled import REGISTERS_AT_LAUNCH, input_tiles, matmul_scheduled
+    from truetile.ops.linear.hopper.streamed import matmul_streamed
 
     x, weights, out, bias, residual, activation, _, _ = call
-    rows, columns = out.shape
-    launch(
-        matmul_scheduled,
-        min(ceil_div(rows, plan.row_tile) * ceil_div(columns, plan.column_tile), arch.compute_units),
-        x.device,
-        arch,
-        plan,
-        input_tiles(x, plan.row_tile),
+    (rows, columns), segments = out.shape, problem.segments if plan.split else 1
+    tiles = ceil_div(rows, plan.row_tile) * ceil_div(columns, plan.column_tile)
+    arguments = (
         weights[0].stored,
         weights[-1].stored,
         out,
@@ -142,10 +138,22 @@ def _run_scheduled(arch: Arch, call: _Call, problem: Problem, plan: Scheduled) -
         problem.depth,
         weights[0].decoder,
         weights[-1].decoder,
-        Form(activation, ragged=False, far=True, paired=problem.paired, segment_depth=problem.segment_depth),
+        Form(activation, False, True, problem.paired, problem.segment_depth, segments=segments),
         plan,
-        maxnreg=REGISTERS_AT_LAUNCH,
     )
+    if isinstance(plan, Streamed):
+        partials = _partials(x.device, tiles, problem, plan)
+        launch(matmul_streamed, tiles * segments, x.device, arch, plan, _strided(x), partials, *arguments)
+    else:
+        programs, inputs = min(tiles, arch.compute_units), input_tiles(x, plan.row_tile)
+        launch(matmul_scheduled, programs, x.device, arch, plan, inputs, *arguments, maxnreg=REGISTERS_AT_LAUNCH)
+
+
+def _partials(device: torch.device, tiles: int, problem: Problem, plan: MatmulPlan) -> Partials | None:
+    if not plan.split:
+        return None
+    size = tiles * problem.segments * problem.weights * plan.row_tile * plan.column_tile
+    return Partials(torch.empty(size, dtype=torch.float32, device=device), counter(device, tiles))
 
 
 def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> None:
@@ -162,10 +170,7 @@ def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> N
         up_segment_depth=problem.up_segment_depth,
         segments=problem.segments if plan.split else 1,
     )
-    programs, partials = tiles * form.segments, None
-    if plan.split:
-        sums = x.new_empty(programs * len(weights) * plan.row_tile * plan.column_tile, dtype=torch.float32)
-        partials = Partials(sums, counter(x.device, tiles))
+    programs = tiles * form.segments
     launch(
         matmul,
         min(programs, arch.compute_units) if plan.persistent else programs,
@@ -183,7 +188,7 @@ def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> N
         _tiles(plan.copy_engine, weight.plain, plan.column_tile, plan.depth_tile),
         _tiles(plan.copy_engine, None if up is None else up.plain, plan.column_tile, plan.depth_tile),
         _tiles(plan.copy_out, out, plan.row_tile // plan.store_parts, plan.column_tile),
-        partials,
+        _partials(x.device, tiles, problem, plan),
         rows,
         x.shape[0],
         columns,

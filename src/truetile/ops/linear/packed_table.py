@@ -4,10 +4,11 @@ A warp decodes 16 columns of its own, straight into the matrix instruction's ope
 16 columns. Every row tile decodes its weights again, which makes long row tiles worth more than with dense weights.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from truetile.arch import Family
-from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Scheduled
+from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Scheduled, Streamed
 
 _ANY = float("inf")
 
@@ -56,3 +57,24 @@ SCHEDULED = tuple(
     Scheduled(row_tile=rows, column_tile=128, depth_tile=PACKED_STEP, warps=4, stages=stages, persistent=True)
     for rows, stages in ((64, 8), (128, 6), (256, 3))
 )
+
+
+def streamed(rows: int, split: bool) -> Iterator[Streamed]:
+    def tile(row_tile: int, columns: int, lookahead: int, overlaps: bool = True) -> Streamed:
+        return Streamed(
+            row_tile=row_tile,
+            column_tile=columns,
+            depth_tile=PACKED_STEP,
+            warps=columns // 16,
+            stages=3 if row_tile <= 32 else 2,
+            split=split,
+            lookahead=lookahead,
+            overlaps=overlaps,
+        )
+
+    tall = min(max(rows, 8), 64)
+    for overlaps in (True, False):
+        yield from (tile(tall, 64, lookahead, overlaps) for lookahead in ((8, 0, 4, 16) if tall <= 16 else (8,)))
+        yield tile(tall, 128, 8, overlaps)
+        if tall == 64:
+            yield from (tile(32, columns, 8, overlaps) for columns in (64, 128))

@@ -6,7 +6,16 @@ from typing import Any
 
 from truetile.arch import Arch, Family
 from truetile.ops.linear import hopper_table, packed_table
-from truetile.ops.linear.tiles import PACKED_STEP, SCRATCH_BYTES, MatmulPlan, Problem, Scheduled, Unpacking, fit
+from truetile.ops.linear.tiles import (
+    PACKED_STEP,
+    SCRATCH_BYTES,
+    MatmulPlan,
+    Problem,
+    Scheduled,
+    Streamed,
+    Unpacking,
+    fit,
+)
 from truetile.planning import Evidence, Plan, Planner, ceil_div
 
 FEW_ROWS = 16
@@ -62,6 +71,7 @@ def candidates(problem: Problem, arch: Arch) -> Sequence[Plan]:
             plans += (fit(replace(plan, split=split), problem, arch) for plan in packed_table.HOPPER_SEARCH)
         scheduled = _scheduled(problem, arch)
         plans += scheduled + [replace(plan, turns=False) for plan in scheduled[-1:]]
+        plans += _streamed(problem, arch)
         return [*dict.fromkeys(plans), *_unpackings(problem)]
     if _has_table(problem, arch):
         plans = [*(choice.plan for choice in _choices(problem)), *_for_rows(hopper_table.SEARCH, problem)]
@@ -114,6 +124,8 @@ def rule(problem: Problem, arch: Arch) -> Plan:
 
 
 def _packed_rule(problem: Problem, arch: Arch) -> Plan:
+    if problem.rows <= 64 and (streamed := _streamed(problem, arch)):
+        return replace(streamed[0], why="few rows wait on the weights, which many small programs stream")
     if problem.rows > 64 and (scheduled := _scheduled(problem, arch)):
         # Its programs stay resident, so a last round that is nearly empty costs as much as a full one.
         best = min(
@@ -135,11 +147,25 @@ def _mostly_fills(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
     return plan.programs(problem) >= 0.7 * arch.compute_units
 
 
-def _scheduled(problem: Problem, arch: Arch) -> list[Scheduled]:
-    """Its steps are two whole slabs, and its loads and stores are aligned."""
+def _suits_gluon(problem: Problem, arch: Arch) -> bool:
+    """Both kernels take steps of two whole slabs, and make aligned stores."""
     whole_steps = problem.depth > 0 and problem.depth % (2 * PACKED_STEP) == 0
-    aligned = problem.copyable and problem.out_copyable and problem.element_bytes == 2
-    if not (arch.gluon and problem.slabs and whole_steps and aligned and problem.rows > FEW_ROWS):
+    return arch.gluon and problem.slabs and whole_steps and problem.out_copyable and problem.element_bytes == 2
+
+
+def streamed_tiles(problem: Problem, arch: Arch) -> list[Streamed]:
+    """The streamed kernel's plans, if it can read the input. It never folds."""
+    if not (_suits_gluon(problem, arch) and problem.vectorised):
+        return []
+    return list(packed_table.streamed(problem.rows, split=problem.segments > 1))
+
+
+def _streamed(problem: Problem, arch: Arch) -> list[Streamed]:
+    return streamed_tiles(problem, arch) if problem.copyable and problem.rows <= _MOST_SPLIT_ROWS else []
+
+
+def _scheduled(problem: Problem, arch: Arch) -> list[Scheduled]:
+    if not (_suits_gluon(problem, arch) and problem.copyable and problem.rows > FEW_ROWS):
         return []
     return [
         plan

@@ -104,6 +104,18 @@ class Scheduled(MatmulPlan):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Streamed(MatmulPlan):
+    """The streamed Hopper kernel. A stage holds the input of two products."""
+
+    lookahead: int  # how many slabs ahead the weights are asked into L2
+    overlaps: bool = True  # a step's second slab is decoded while its first multiplies, which takes 32 more registers
+
+    def shared_bytes(self, problem: Problem, arch: Arch) -> int:
+        step = 2 // problem.weights * self.row_tile * self.depth_tile * problem.element_bytes
+        return max(self.stages * step, self.row_tile * self.column_tile * problem.out_bytes) + _BARRIER_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
 class Unpacking(Plan):
     """Decode the weights into scratch, some columns at a time, and multiply those under a dense plan."""
 

@@ -39,4 +39,17 @@ def _one_token_packed(device: torch.device) -> Trial:
     )
 
 
-CASES = [Case("routed", _routed), Case("one_token_packed", _one_token_packed)]
+def _whole_slabs(device: torch.device) -> Trial:
+    """Depths that Hopper's streamed kernel takes."""
+    draw, dtype, (tokens, experts, hidden, width) = Draw(device), torch.bfloat16, (3, 2, 256, 256)
+    x, weights = draw.normal(tokens, hidden, dtype=dtype), draw.normal(tokens, 1, dtype=torch.float32)
+    ids = torch.tensor([[1], [-1], [1]], dtype=torch.int32, device=device)
+    gate, up, down = (random_weight("MLX4_G64", experts * width, hidden, dtype, device, seed) for seed in range(3))
+    return Trial(
+        run=lambda: [moe_experts(x, ids, weights, gate, up, down)],
+        exact=lambda: [reference.experts(x.double(), ids, weights, as_stacks(x, gate, up, down), "silu")],
+        tolerance=_ROUNDINGS * TOLERANCE[dtype],
+    )
+
+
+CASES = [Case("routed", _routed), Case("one_token_packed", _one_token_packed), Case("whole_slabs", _whole_slabs)]

@@ -1,7 +1,7 @@
-"""The scheduled matmul for packed weights on Hopper: a warp fetches the input, and two warpgroups decode and multiply.
+"""The scheduled matmul, for many rows: a warp fetches the input, and two warpgroups decode and multiply.
 
 Plain Triton keeps a program's warps in step, so the tensor cores idle while they decode. Here each warpgroup has its
-own columns, and decodes, folds or stores while the other multiplies. The sums are those of the portable kernel.
+own columns, and decodes, folds or stores while the other multiplies.
 
 The nth slab of input that a program reads takes slot n % stages of a ring, in barrier phase n // stages.
 """
@@ -22,9 +22,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from truetile.formats.hopper import decode, fetch
 from truetile.ops.linear import tiles
+from truetile.ops.linear.hopper.epilogue import Results, finish
 from truetile.ops.linear.kernels import Sizes, corner
 from truetile.ops.linear.partials import fold
-from truetile.ops.linear.rounding import activated, settle
 from truetile.runtime.gluon import async_load, barrier
 from truetile.runtime.primitives import await_inputs
 
@@ -39,17 +39,6 @@ class Ring(NamedTuple):
     full: Any
     free: Any
     turns: Any  # a warpgroup waits for its own before it multiplies
-
-
-class Results(NamedTuple):
-    """The columns of `out` and `residual` are adjacent, and their strides count runs of 16 elements."""
-
-    out: Any
-    out_stride: Any
-    residual: Any
-    residual_stride: Any
-    bias: Any
-    bias_stride: Any
 
 
 def input_tiles(x: torch.Tensor, row_tile: int) -> TensorDescriptor:
@@ -172,7 +161,7 @@ def _compute(
                 earlier, up_earlier = fold(earlier, total), fold(up_earlier, up_total)
             else:
                 earlier, up_earlier = total, up_total
-        _finish(earlier, up_earlier, corner(tile, sizes, PLAN)[0], column, results, sizes, FORM)
+        finish(earlier, up_earlier, corner(tile, sizes, PLAN)[0], column, results, sizes, FORM)
         column = next_column
 
 
@@ -211,29 +200,3 @@ def _multiply(
 def _signal(waited_for: gl.shared_memory_descriptor) -> None:
     barrier()  # one thread arrives for all
     mbarrier.arrive(waited_for)
-
-
-@gluon.jit
-def _finish(
-    total: gl.tensor,
-    up_total: gl.tensor,
-    row: gl.tensor,
-    column: gl.tensor,
-    results: Results,
-    sizes: Sizes,
-    FORM: gl.constexpr,
-) -> None:
-    STORED: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
-    DTYPE: gl.constexpr = results.out.dtype.element_ty
-    total = settle(total)
-    if results.bias is not None:
-        own = column + gl.arange(0, _COLUMNS, gl.SliceLayout(1, total.type.layout))[:, None]
-        total += gl.load(results.bias + own.to(gl.int64) * results.bias_stride, own < sizes.columns).to(gl.float32)
-    result = gl.convert_layout(activated(total, up_total, DTYPE, FORM), STORED)
-    rows = (row + gl.arange(0, result.shape[1], gl.SliceLayout(0, STORED)))[None, :]
-    columns = (column + gl.arange(0, _COLUMNS, gl.SliceLayout(1, STORED)))[:, None]
-    inside = (rows < sizes.rows) & (columns < sizes.columns // 16 * 16)
-    if results.residual is not None:
-        residual = gl.load(results.residual + (rows.to(gl.int64) * results.residual_stride * 16 + columns), inside)
-        result = (result.to(gl.float32) + residual.to(gl.float32)).to(DTYPE)
-    gl.store(results.out + (rows.to(gl.int64) * results.out_stride * 16 + columns), result, inside)

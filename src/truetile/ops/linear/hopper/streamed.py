@@ -1,0 +1,200 @@
+"""The streamed matmul, for few rows: many small programs, whose weights go from L2 straight to registers.
+
+Plain Triton takes packed words through shared memory, and waits for each wgmma in turn. Here a step has two products:
+two slabs of one weight, or a slab of a pair. Their words are loaded a step ahead, and asked into L2 long before that.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from truetile.formats.dense import Strided
+from truetile.formats.hopper import decode, fetch, prefetch
+from truetile.ops.linear import tiles
+from truetile.ops.linear.hopper.epilogue import Results, finish
+from truetile.ops.linear.kernels import Sizes
+from truetile.ops.linear.partials import Partials, fold
+from truetile.runtime.gluon import async_gather, barrier
+from truetile.runtime.primitives import await_inputs
+
+_SLAB = gl.constexpr(tiles.PACKED_STEP)
+
+
+@gluon.constexpr_function
+def input_rows_layout(warps: int) -> gl.SliceLayout:
+    """How the rows of an input tile are shared among the threads that copy them."""
+    return gl.SliceLayout(1, gl.BlockedLayout([1, 8], [2, 16], [warps, 1], [1, 0]))
+
+
+@gluon.jit(do_not_specialize=["rows", "columns", "depth", "out_stride", "residual_stride", "bias_stride"])
+def matmul_streamed(
+    x: Strided,
+    partials: Partials,
+    weight: gl.tuple,
+    up: gl.tuple,
+    out: gl.tensor,
+    out_stride: int,
+    residual: gl.tensor,
+    residual_stride: int,
+    bias: gl.tensor,
+    bias_stride: int,
+    rows: int,
+    columns: int,
+    depth: int,
+    DECODER: gl.constexpr,
+    UP_DECODER: gl.constexpr,
+    FORM: gl.constexpr,
+    PLAN: gl.constexpr,
+) -> None:
+    """A program owns one segment of one tile, and the last of a tile's to end finishes it.
+
+    Without a pair, `up` repeats `weight`.
+    """
+    tile, segment = gl.program_id(0) // FORM.segments, gl.program_id(0) % FORM.segments
+    down = gl.cdiv(rows, PLAN.row_tile)
+    row, column = tile % down * PLAN.row_tile, tile // down * PLAN.column_tile
+    begin, end = gl.to_tensor(0), depth // _SLAB
+    if PLAN.split:
+        begin = segment * (FORM.segment_depth // _SLAB)
+        end = gl.minimum(begin + FORM.segment_depth // _SLAB, end)
+    span = (column, columns, begin, end)
+    ask_ahead(weight, up, span, begin, PLAN.lookahead, DECODER, UP_DECODER, FORM, PLAN)
+    await_inputs()
+    picked = row + gl.arange(0, PLAN.row_tile, input_rows_layout(PLAN.warps))
+    total, up_total = stream(x, gl.where(picked < rows, picked, -1), weight, up, span, DECODER, UP_DECODER, FORM, PLAN)
+    results = Results(out, out_stride, residual, residual_stride, bias, bias_stride)
+    sizes = Sizes(rows, rows, columns, depth)
+    if PLAN.split:
+        WEIGHTS: gl.constexpr = 2 if FORM.paired else 1
+        BLOCK: gl.constexpr = PLAN.column_tile * PLAN.row_tile
+        # A thread holds its rows in pairs. The pairs that are only padding cost no traffic.
+        own = gl.arange(0, PLAN.row_tile, gl.SliceLayout(0, total.type.layout))[None, :]
+        across = gl.arange(0, PLAN.column_tile, gl.SliceLayout(1, total.type.layout))[:, None]
+        live, within = own // 2 * 2 < rows - row, own // 2 * (2 * PLAN.column_tile) + 2 * across + own % 2
+        places = partials.sums + tile.to(gl.int64) * (FORM.segments * WEIGHTS * BLOCK) + within
+        gl.store(places + segment * (WEIGHTS * BLOCK), total, live)
+        if FORM.paired:
+            gl.store(places + segment * (WEIGHTS * BLOCK) + BLOCK, up_total, live)
+        barrier()  # one thread arrives for all
+        if gl.atomic_add(partials.arrivals + tile, 1, sem="acq_rel", scope="gpu") == FORM.segments - 1:
+            total = _fold_all(places, live, WEIGHTS * BLOCK, FORM)
+            if FORM.paired:
+                up_total = _fold_all(places + BLOCK, live, WEIGHTS * BLOCK, FORM)
+            gl.store(partials.arrivals + tile, 0)
+            finish(total, up_total, row, column, results, sizes, FORM)
+    else:
+        finish(total, up_total, row, column, results, sizes, FORM)
+
+
+@gluon.jit
+def _fold_all(places: gl.tensor, live: gl.tensor, PITCH: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
+    total = gl.full_like(places, 0.0, dtype=gl.float32)
+    SEGMENTS: gl.constexpr = FORM.segments
+    for segment in gl.static_range(SEGMENTS):
+        total = fold(total, gl.load(places + segment * PITCH, live, 0.0, cache_modifier=".cg"))
+    return total
+
+
+@gluon.jit
+def ask_ahead(
+    weight: gl.tuple,
+    up: gl.tuple,
+    span: gl.tuple,
+    slab: gl.tensor,
+    COUNT: gl.constexpr,
+    DECODER: gl.constexpr,
+    UP_DECODER: gl.constexpr,
+    FORM: gl.constexpr,
+    PLAN: gl.constexpr,
+) -> None:
+    """Ask L2 for those of COUNT slabs from `slab` on that lie within the span."""
+    column, columns, _, end = span
+    if PLAN.lookahead > 0:
+        prefetch(weight, column, columns, slab, gl.minimum(COUNT, end - slab), DECODER)
+        if FORM.paired:
+            prefetch(up, column, columns, slab, gl.minimum(COUNT, end - slab), UP_DECODER)
+
+
+@gluon.jit
+def stream(
+    x: Strided,
+    picked: gl.tensor,
+    weight: gl.tuple,
+    up: gl.tuple,
+    span: gl.tuple,
+    DECODER: gl.constexpr,
+    UP_DECODER: gl.constexpr,
+    FORM: gl.constexpr,
+    PLAN: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """Each weight's fp32 chain for the rows of x in `picked`, where -1 is zeros.
+
+    The span is (first column, end of the columns, first slab, end of the slabs), with an even number of slabs.
+    """
+    COLUMNS: gl.constexpr = PLAN.column_tile
+    TOTALS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [PLAN.warps, 1], [16, PLAN.row_tile, 16])
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, TOTALS, 2)
+    STEP: gl.constexpr = 1 if FORM.paired else 2
+    SLOTS: gl.constexpr = PLAN.stages * STEP
+    column, columns, begin, end = span
+    words = fetch(weight, column, columns, begin, COLUMNS, DECODER)
+    other_words = fetch(up, column, columns, begin + STEP - 1, COLUMNS, UP_DECODER)
+
+    shape: gl.constexpr = [SLOTS, PLAN.row_tile, _SLAB]
+    slots = gl.allocate_shared_memory(x.base.dtype.element_ty, shape, gl.NVMMASharedLayout(128, 16, 2))
+    along = gl.arange(0, _SLAB, gl.SliceLayout(0, picked.type.layout.parent))[None, :]
+    inputs = (x.base + picked.to(gl.int64)[:, None] * x.row_stride + along, (picked >= 0)[:, None])
+    for early in gl.static_range(0, SLOTS - STEP, STEP):
+        _copy_step(inputs, slots, early, begin + early, end, STEP)
+
+    total = gl.full((COLUMNS, PLAN.row_tile), 0.0, gl.float32, TOTALS)
+    up_total, slot, idle = total, gl.to_tensor(0), gl.to_tensor(SLOTS - STEP)
+    for slab in range(begin, end, STEP):
+        ahead = gl.minimum(slab + STEP, end - STEP)
+        wanted = gl.where(slab + STEP < end, columns, column)  # the last step fetches no column
+        operand = decode(words, OPERAND, DECODER)
+        words = fetch(weight, column, wanted, ahead, COLUMNS, DECODER)
+        ask_ahead(weight, up, span, slab + PLAN.lookahead, STEP, DECODER, UP_DECODER, FORM, PLAN)
+
+        # As in Triton's own pipelines, no proxy fence follows the wait: it would also wait for the words in flight.
+        async_copy.wait_group(PLAN.stages - 2)
+        barrier()  # this step's input is whole, and no warp still reads the last step's
+        _copy_step(inputs, slots, idle, slab + SLOTS - STEP, end, STEP)
+        total = warpgroup_mma(operand, slots.index(slot).permute((1, 0)), total, is_async=True)
+        if not PLAN.overlaps:
+            total, operand = warpgroup_mma_wait(0, (total, operand))
+
+        other = decode(other_words, OPERAND, UP_DECODER)
+        other_words = fetch(up, column, wanted, ahead + STEP - 1, COLUMNS, UP_DECODER)
+        second = slots.index(slot + STEP - 1).permute((1, 0))
+        running = warpgroup_mma(other, second, up_total if FORM.paired else total, is_async=True)
+        if not PLAN.overlaps:
+            running, other = warpgroup_mma_wait(0, (running, other))
+        elif FORM.paired:
+            running, total, operand, other = warpgroup_mma_wait(0, (running, total, operand, other))
+        else:
+            running, operand, other = warpgroup_mma_wait(0, (running, operand, other))
+        if FORM.paired:
+            up_total = running
+        else:
+            total = running
+        idle, slot = slot, gl.where(slot + STEP == SLOTS, 0, slot + STEP)
+    barrier()  # the epilogue may reuse the slots
+    return total, up_total
+
+
+@gluon.jit
+def _copy_step(
+    inputs: gl.tuple,
+    slots: gl.shared_memory_descriptor,
+    slot: gl.tensor,
+    slab: gl.tensor,
+    end: gl.tensor,
+    STEP: gl.constexpr,
+) -> None:
+    pointers, inside = inputs
+    if slab < end:
+        for nth in gl.static_range(STEP):
+            async_gather(slots.index(slot + nth), pointers + (slab + nth) * _SLAB, inside, cache_modifier=".cg")
+    async_copy.commit_group()
