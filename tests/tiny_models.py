@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from truetile.engine.generation import Chunk
 from truetile.engine.sampling import Sampling
-from truetile.engine.scheduler import Chunk
 from truetile.models.config import describe
 from truetile.models.weights import tensor_shapes
 

@@ -113,10 +113,10 @@ def test_llama_cpp(model, tmp_path):
     run(sys.executable, shutil.which("convert_hf_to_gguf.py"), folder, "--outfile", whole, "--outtype", "bf16")
     run("llama-quantize", whole, path, "Q4_K_M", 1)
     engine = truetile.load(path, device="cpu")
-    token_ids = engine._tokenizer.encode(TEXT.read_text(), raw=True)
+    token_ids = engine.tokenizer.encode(TEXT.read_text(), raw=True)
     chunks = torch.tensor(token_ids[: CHUNK * CHUNKS]).view(CHUNKS, CHUNK)
     chunks = chunks if model == "real" else chunks[:1, :SHORT]
-    if engine._tokenizer.start:
+    if engine.tokenizer.start:
         chunks[:, 0] = token_ids[0]
     ours = torch.stack([all_logits(engine, chunk.tolist()) for chunk in chunks])
     with torch.no_grad():
@@ -138,7 +138,7 @@ def test_llama_cpp(model, tmp_path):
     question, original = "What is the capital of France?", open_checkpoint(folder).tokenizer()
     reply = engine.generate(question, max_tokens=4)
     assert reply.prompt_token_ids == original.encode(question, raw=False)
-    assert reply.text == original.decode(reply.token_ids) and original.stop_tokens <= engine._tokenizer.stop_tokens
+    assert reply.text == original.decode(reply.token_ids) and original.stop_tokens <= engine.tokenizer.stop_tokens
 
 
 @needs_llama_cpp
@@ -160,7 +160,7 @@ def test_mlx_lm(model, tmp_path):
     path = tmp_path / "mlx"
     mlx_lm.convert(str(source(model, tmp_path / "source")), str(path), quantize=True)
     engine = truetile.load(path, device="cpu")
-    token_ids = engine._tokenizer.encode(TEXT.read_text(), raw=True)[:SHORT]
+    token_ids = engine.tokenizer.encode(TEXT.read_text(), raw=True)[:SHORT]
     peer, _ = mlx_lm.utils.load_model(path)
     peer.set_dtype(mx.float32)
     theirs = mlx_lm.utils.dequantize_model(peer)(mx.array([token_ids]))[0]

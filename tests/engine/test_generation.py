@@ -96,7 +96,7 @@ def test_streamed_text_is_the_whole_text(load):
             ended[delta.index] = delta.completion
     assert [ended[index] for index in range(5)] == engine.generate(prompts, max_tokens=25, temperature=2.0)
     for index, text in enumerate(texts):
-        assert text == ended[index].text == engine._tokenizer.decode(ended[index].token_ids)
+        assert text == ended[index].text == engine.tokenizer.decode(ended[index].token_ids)
 
 
 def test_an_abandoned_stream_frees_its_pages(load):

@@ -8,11 +8,11 @@ import torch
 
 from truetile.arch import lookup
 from truetile.checkpoints.source import silent
+from truetile.engine.generation import Chunk
 from truetile.engine.loading import build_runner
 from truetile.engine.placement import Budget, Limits
 from truetile.engine.runner import step_shapes
 from truetile.engine.sampling import Sampling
-from truetile.engine.scheduler import Chunk
 from truetile.formats.packed import Packed
 from truetile.formats.synthetic import random_weight
 from truetile.models.shapes import named_shape

@@ -7,35 +7,42 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from truetile.checkpoints.locate import open_checkpoint
 from truetile.checkpoints.source import Progress, silent
-from truetile.checkpoints.tokenizer import TextStream, Tokenizer
-from truetile.engine.loading import build_runner
-from truetile.engine.placement import Budget, Limits, choose_device, default_dtype, parse_dtype, what_runs
+from truetile.checkpoints.tokenizer import Tokenizer
+from truetile.engine.drafts import Drafter
+from truetile.engine.fingerprint import fingerprint
+from truetile.engine.loading import build, from_checkpoint, from_shape
+from truetile.engine.loop import Loop
+from truetile.engine.placement import Limits, choose_device, parse_dtype, what_runs
+from truetile.engine.requests import Logprob, Order, Prompt, Request, Update
 from truetile.engine.runner import Runner
-from truetile.engine.sampling import Sampling, expect_integer, is_integer
-from truetile.engine.scheduler import Generation, Scheduler
+from truetile.engine.sampling import Sampling, expect_integer
+from truetile.engine.scheduler import Counters
 from truetile.errors import InputError
-from truetile.models.config import ModelConfig, describe
-from truetile.models.shapes import random_weights
-from truetile.models.weights import as_stored, device_bytes, load_weights
+from truetile.models.config import ModelConfig
 from truetile.runtime.checks import dtype_name
 
-Prompts = str | Sequence[str | Sequence[int]]
+Prompts = str | Sequence[Prompt]
+
+_GREEDY = Sampling()
+_LOOKUP = "lookup"
+_DRAFT_TOKENS, _MOST_DRAFT_TOKENS = 7, 63
 
 
 @dataclass(frozen=True)
 class Completion:
     prompt_token_ids: list[int]
     token_ids: list[int]  # the stop token included, if one ended it
-    text: str  # without stop tokens and special tokens
+    text: str  # without stop tokens and special tokens, and cut before a stop string
     finish_reason: str  # "stop", or "length" at max_tokens or the context's end
+    logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob] | None = None  # for each prompt token but the first
 
     @property
     def hash(self) -> str:
@@ -53,37 +60,28 @@ class Delta:
 
 
 class Engine:
-    """A loaded model. Streams that are open at once, in one thread or several, share its batches."""
+    """A loaded model. Requests, and streams that are open at once in one thread or several, share its batches."""
 
-    def __init__(self, runner: Runner, tokenizer: Tokenizer | None, limits: Limits) -> None:
-        self._runner, self._tokenizer = runner, tokenizer
-        self._scheduler = Scheduler(runner.cache, limits.max_batch, limits.chunk_tokens)
+    def __init__(
+        self, runner: Runner, tokenizer: Tokenizer | None, limits: Limits, drafter: Drafter | None = None
+    ) -> None:
+        self._runner, self._loop = runner, Loop(runner, limits, drafter)
+        self._scheduler = self._loop.scheduler
         self._stepping = threading.Lock()
-        self._config = runner.decoder.config
-        self.context = runner.context
-        dtype = dtype_name(runner.decoder.weights.final_norm.dtype)
-        self.description = f"{self._config.family} in {dtype}, running {what_runs(runner.device)}"
+        self._submitted: dict[Request, None] = {}
+        self.tokenizer, self.config, self.context = tokenizer, runner.decoder.config, runner.context
+        self.device, self.dtype = runner.device, runner.decoder.weights.final_norm.dtype
+        self.page_size = runner.cache.page_size
+        self.description = f"{self.config.family} in {dtype_name(self.dtype)}, running {what_runs(runner.device)}"
 
-    def generate(
-        self,
-        prompts: Prompts,
-        *,
-        raw: bool = False,
-        max_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int = 0,
-    ) -> Completion | list[Completion]:
-        """Complete one text, or each of a list of texts and lists of token ids.
+    @cached_property
+    def fingerprint(self) -> str:
+        """16 hex digits that change with whatever fixes the logits' bits, and with no limit or draft."""
+        return fingerprint(self._runner.decoder)
 
-        A text becomes a user's turn in the model's chat template unless `raw`. Temperature 0 is greedy, and top_k 0
-        and top_p 1 are off. Every prompt uses the same seed, so its tokens do not depend on its place in the list.
-        """
-        deltas = self.stream(
-            prompts, raw=raw, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
-        )
-        with closing(deltas):
+    def generate(self, prompts: Prompts, **options: Any) -> Completion | list[Completion]:
+        """Complete one text, or each of a list of texts and lists of token ids. The options are those of `stream`."""
+        with closing(self.stream(prompts, **options)) as deltas:
             ended = {delta.index: delta.completion for delta in deltas if delta.completion is not None}
         return ended[0] if isinstance(prompts, str) else [ended[index] for index in range(len(ended))]
 
@@ -93,94 +91,107 @@ class Engine:
         *,
         raw: bool = False,
         max_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int = 0,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+        **sampling: Any,
     ) -> Generator[Delta, None, None]:
-        """As `generate`, a token at a time. Bad arguments raise at once. Closing or dropping it frees its pages."""
-        sampling = Sampling(temperature, top_k, top_p, seed)
-        expect_integer("max_tokens", max_tokens, 0)
+        """As `generate`, a token at a time. Bad arguments raise at once. Closing or dropping it frees its pages.
+
+        A text becomes a user's turn in the model's chat template unless `raw`. The other keywords are the fields of
+        `Sampling`. Every prompt uses the same seed, so its tokens do not depend on its place in the list.
+        """
+        order = self._order(Sampling(**sampling), raw, max_tokens, stop, ignore_eos, logprobs, prompt_logprobs)
         if not isinstance(prompts, str | list | tuple):
             raise InputError(f"prompts must be a str or a list, and is a {type(prompts).__name__}")
-        stop_tokens = self._tokenizer.stop_tokens if self._tokenizer else frozenset()
-        generations = []
-        for index, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
-            token_ids = self._prompt_tokens(f"prompt {index}", prompt, raw)
-            generation = Generation(token_ids, min(len(token_ids) + max_tokens, self.context), sampling, stop_tokens)
-            if len(token_ids) in (0, generation.limit):
-                generation.finish_reason = "length" if token_ids else "stop"
-            generations.append(generation)
-        return self._deltas(generations)
+        listed = [prompts] if isinstance(prompts, str) else prompts
+        return self._deltas([order.request(f"prompt {index}", prompt) for index, prompt in enumerate(listed)])
 
-    def _prompt_tokens(self, name: str, prompt: str | Sequence[int], raw: bool) -> list[int]:
-        if isinstance(prompt, str):
-            if self._tokenizer is None:
-                raise InputError(f"{name} is text and this model has no tokenizer: pass a list of token ids")
-            prompt = self._tokenizer.encode(prompt, raw=raw)
-        elif not isinstance(prompt, list | tuple):
-            raise InputError(f"{name} must be a str or a list of token ids, and is a {type(prompt).__name__}")
-        if len(prompt) > self.context:
-            bound = "the model's context" if self.context == self._config.context else "the cache (cache_tokens)"
-            raise InputError(f"{name} has {len(prompt):,} tokens and {bound} holds {self.context:,}: shorten it")
-        for token in prompt:
-            if not (is_integer(token) and 0 <= token < self._config.vocabulary):
-                last = self._config.vocabulary - 1
-                raise InputError(f"{name} holds {token!r}, and this model's token ids are integers from 0 to {last:,}")
-        return list(map(int, prompt))
+    def submit(
+        self,
+        prompt: Prompt,
+        sampling: Sampling = _GREEDY,
+        *,
+        raw: bool = False,
+        max_tokens: int = 256,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
+    ) -> Request:
+        """Queue one prompt, whose results `step` will return. Whatever is wrong with it raises InputError here."""
+        order = self._order(sampling, raw, max_tokens, stop, ignore_eos, logprobs, prompt_logprobs)
+        request = order.request("prompt", prompt)
+        with self._stepping:
+            self._scheduler.add([request.generation])
+            self._submitted[request] = None
+        return request
 
-    def _deltas(self, generations: list[Generation]) -> Generator[Delta, None, None]:
-        readers = deque(_Reader(index, each, self._tokenizer) for index, each in enumerate(generations))
-        started: list[_Reader] = []
-        self._scheduler.waiting.extend(generations)
+    def cancel(self, request: Request) -> None:
+        """Free a request's pages. It gets no more updates."""
+        with self._stepping:
+            self._submitted.pop(request, None)
+            request.generation.finish_reason = request.generation.finish_reason or "cancelled"
+            self._scheduler.sweep()
+
+    @property
+    def busy(self) -> bool:
+        """Whether any submitted request has an update to come."""
+        return bool(self._submitted)
+
+    def step(self) -> list[Update]:
+        """Wait for one step of the model, and return an update for each submitted request that has news."""
+        with self._stepping:
+            self._loop.step()
+            updates = [request.read() for request in self._submitted if request.has_news]
+            for update in updates:
+                if update.finish_reason is not None:
+                    del self._submitted[update.request]
+        return updates
+
+    def counters(self) -> Counters:
+        return self._scheduler.counters()
+
+    def _order(self, *options: Any) -> Order:
+        return Order(self.config, self.context, self.tokenizer, *options)
+
+    def _deltas(self, requests: list[Request]) -> Generator[Delta, None, None]:
+        queued = deque(enumerate(requests))
+        started: list[tuple[int, Request]] = []
         try:
-            while readers or started:
+            with self._stepping:
+                self._scheduler.add(request.generation for request in requests)
+            while queued or started:
                 with self._stepping:
                     # Another stream's steps may have done this one's work.
-                    if not any(reader.has_news for reader in started) and not (readers and readers[0].has_news):
-                        chunks = self._scheduler.next_step()
-                        self._scheduler.advance(chunks, self._runner.run(chunks).tokens)
-                    while readers and readers[0].has_news:  # prompts start in order
-                        started.append(readers.popleft())
-                    deltas = [delta for reader in started for delta in reader.read()]
-                    started = [reader for reader in started if not reader.generation.finish_reason]
+                    if not any(request.has_news for _, request in started) and not (queued and queued[0][1].has_news):
+                        self._loop.step()
+                    while queued and queued[0][1].has_news:  # prompts start in order
+                        started.append(queued.popleft())
+                    deltas = [delta for index, request in started for delta in _read(index, request)]
+                    started = [(index, request) for index, request in started if not request.generation.finish_reason]
                 yield from deltas
         finally:
-            for generation in generations:
-                generation.finish_reason = generation.finish_reason or "cancelled"
+            for request in requests:
+                request.generation.finish_reason = request.generation.finish_reason or "cancelled"
             # The garbage collector may close a stream in the middle of a step. The next step then frees the pages.
             if self._stepping.acquire(blocking=False):
                 try:
-                    self._scheduler.retire()
+                    self._scheduler.sweep()
                 finally:
                     self._stepping.release()
 
 
-class _Reader:
-    """Turns a generation's new tokens into deltas."""
-
-    def __init__(self, index: int, generation: Generation, tokenizer: Tokenizer | None) -> None:
-        self.index, self.generation = index, generation
-        self.prompt_length = self.seen = len(generation.token_ids)
-        self.stream = None if tokenizer is None else TextStream(tokenizer)
-        self.pieces: list[str] = []
-
-    @property
-    def has_news(self) -> bool:
-        return self.seen < len(self.generation.token_ids) or self.generation.finish_reason is not None
-
-    def read(self) -> list[Delta]:
-        token_ids, reason = self.generation.token_ids, self.generation.finish_reason
-        pieces = [self.stream.push(token) if self.stream else "" for token in token_ids[self.seen :]]
-        self.seen = len(token_ids)
-        self.pieces += pieces
-        deltas = [Delta(self.index, piece) for piece in pieces]
-        if reason is not None:
-            rest = self.stream.rest() if self.stream else ""
-            prompt, new = token_ids[: self.prompt_length], token_ids[self.prompt_length :]
-            completion = Completion(prompt, new, "".join(self.pieces) + rest, reason)
-            deltas[-1:] = [Delta(self.index, "".join(pieces[-1:]) + rest, completion)]
-        return deltas
+def _read(index: int, request: Request) -> list[Delta]:
+    generation = request.generation
+    deltas = [Delta(index, piece) for piece in generation.pieces[request.seen :]]
+    request.seen += len(deltas)
+    if generation.finish_reason is not None:
+        whole = Request(generation).read()
+        fields = (whole.token_ids, whole.text, generation.finish_reason, whole.logprobs, whole.prompt_logprobs)
+        deltas[-1:] = [Delta(index, deltas[-1].text if deltas else "", Completion(request.prompt_token_ids, *fields))]
+    return deltas
 
 
 def load(
@@ -192,25 +203,26 @@ def load(
     cache_tokens: int | None = None,
     max_batch: int = Limits.max_batch,
     chunk_tokens: int = Limits.chunk_tokens,
+    prefix_cache: bool = True,
+    draft: str | Path | None = None,
+    draft_tokens: int = _DRAFT_TOKENS,
 ) -> Engine:
     """Load a model, on a GPU if there is one, and compile every kernel that it needs.
 
     `model` is a folder, a GGUF file, a hub repository, or one of its GGUF files by tag, as in "owner/name:Q4_K_M".
     `progress` gets (stage, done, total). The cache holds `cache_tokens`, or else is sized from free memory. A step
-    runs at most `max_batch` prompts and `chunk_tokens` tokens.
+    runs at most `max_batch` prompts and `chunk_tokens` tokens. `draft` is "lookup" or a small model with the same
+    vocabulary, and guesses up to `draft_tokens` ahead. Neither it nor `prefix_cache` changes a token.
     """
-    limits, progress = Limits(max_batch, chunk_tokens, cache_tokens), progress or silent
-    dtype, device = parse_dtype(dtype), choose_device(device)
-    checkpoint = open_checkpoint(model, progress)
-    config = describe(checkpoint.config())
-    budget = Budget(config, dtype or default_dtype(config, device), device, limits)
-    budget.cache_pages(loaded=False)  # before any weight is downloaded
-    tokenizer, tensors = checkpoint.tokenizer(), checkpoint.tensors()
-    config = as_stored(config, tensors)
-    dtype = dtype or default_dtype(config, device)
-    budget = Budget(config, dtype, device, limits, device_bytes(config, dtype, tensors))
-    runner = build_runner(budget, partial(load_weights, tensors=tensors, progress=progress), progress)
-    return Engine(runner, tokenizer, limits)
+    if not isinstance(draft, str | Path | None):
+        raise InputError(f"draft must be None, 'lookup' or a model's name or path, and is {draft!r:.40}")
+    limits = Limits(max_batch, chunk_tokens, cache_tokens, prefix_cache, _draft_tokens(draft, draft_tokens))
+    setting = (parse_dtype(dtype), choose_device(device), limits)
+    progress = progress or silent
+    target = from_checkpoint(model, *setting, progress)
+    small = None if draft is None or draft == _LOOKUP else from_checkpoint(draft, *setting, progress)
+    runner, drafter = build(target, small, progress)
+    return Engine(runner, target.tokenizer, limits, drafter)
 
 
 def load_random(
@@ -219,9 +231,20 @@ def load_random(
     dtype: str | torch.dtype | None = None,
     device: str | torch.device | None = None,
     progress: Progress = silent,
+    draft: str | ModelConfig | None = None,
+    draft_tokens: int = _DRAFT_TOKENS,
     **sizes: Any,
 ) -> Engine:
     """For benchmarks and tests: as `load`, with random weights. Prompts are token ids, and no token stops them."""
-    limits, device = Limits(**sizes), choose_device(device)
-    budget = Budget(config, parse_dtype(dtype) or default_dtype(config, device), device, limits)
-    return Engine(build_runner(budget, random_weights, progress), None, limits)
+    if draft not in (None, _LOOKUP) and not isinstance(draft, ModelConfig):
+        raise InputError(f"draft must be None, 'lookup' or a shape when weights are random, and is {draft!r:.40}")
+    limits = Limits(**sizes, draft_tokens=_draft_tokens(draft, draft_tokens))
+    setting = (parse_dtype(dtype), choose_device(device), limits)
+    small = from_shape(draft, *setting) if isinstance(draft, ModelConfig) else None
+    runner, drafter = build(from_shape(config, *setting), small, progress)
+    return Engine(runner, None, limits, drafter)
+
+
+def _draft_tokens(draft: object, tokens: int) -> int:
+    expect_integer("draft_tokens", tokens, 1, _MOST_DRAFT_TOKENS)
+    return 0 if draft is None else tokens

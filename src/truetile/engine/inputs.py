@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from truetile.engine.generation import Chunk, is_decode
 from truetile.engine.sampling import Sampling
-from truetile.engine.scheduler import Chunk
+from truetile.engine.transfers import Marker
 from truetile.models.decoder import Batch
 from truetile.planning import ceil_div
 
@@ -26,15 +27,19 @@ class Draws(NamedTuple):
 
 
 class StepInputs:
-    """Room for so many sequences and tokens, at addresses and strides that never change."""
+    """Room for so many sequences, tokens and rows of logits, at addresses and strides that never change."""
 
-    def __init__(self, sequences: int, tokens: int, width: int, page_size: int, device: torch.device) -> None:
+    def __init__(
+        self, sequences: int, tokens: int, rows: int, width: int, page_size: int, device: torch.device
+    ) -> None:
         self.page_size = page_size
+        self._copied = Marker(device)
         layout = {
             **dict.fromkeys(("token_ids", "positions", "slots"), (torch.int32, tokens)),
-            **dict.fromkeys(("key_lengths", "logit_rows", "draw_positions"), (torch.int32, sequences)),
+            **dict.fromkeys(("key_lengths", "draw_positions"), (torch.int32, sequences)),
+            "logit_rows": (torch.int32, rows),
             "query_starts": (torch.int32, sequences + 1),
-            # From here on nothing changes, or is sent, until a sequence joins or leaves.
+            # From here on nothing changes, or is sent, until a sequence joins, leaves or gains a page.
             **dict.fromkeys(("temperature", "top_p"), (torch.float32, sequences)),
             "top_k": (torch.int32, sequences),
             "seeds": (torch.int64, sequences),
@@ -55,12 +60,13 @@ class StepInputs:
         self._device = fields(self._sent)
         self._members: list[tuple[tuple[int, ...], Sampling | None]] | None = None
 
-    def send(self, chunks: Sequence[Chunk]) -> None:
-        """Start the copy of a step's inputs. It must end before the next call.
+    def send(self, chunks: Sequence[Chunk], drawn: torch.Tensor | None = None) -> None:
+        """Start the copy of a step's inputs. `drawn` holds the last step's tokens, for the chunks that await one.
 
         Rows beyond the chunks become padding, which reads and writes no page.
         """
         host, page_size = self._host, self.page_size
+        self._copied.wait()  # the last copy reads the same host memory
         members = [(chunk.pages, chunk.sampling) for chunk in chunks]
         same_members = members == self._members
         if not same_members:
@@ -79,10 +85,13 @@ class StepInputs:
         columns = {"token_ids": token_ids, "positions": positions, "slots": slots, "key_lengths": lengths}
         if not is_decode(chunks):
             ends = list(accumulate(len(chunk.token_ids) for chunk in chunks))
-            drawn = [row for row, chunk in enumerate(chunks) if chunk.sampling is not None]
+            drawing = [row for row, chunk in enumerate(chunks) if chunk.sampling is not None]
             columns["query_starts"] = [0, *ends]
-            columns["logit_rows"] = [ends[row] - 1 for row in drawn]
-            columns["draw_positions"] = [lengths[row] for row in drawn]
+            columns["logit_rows"] = [ends[row] - 1 for row in drawing]
+            for chunk, end in zip(chunks, ends, strict=True):
+                stop = end - (chunk.sampling is not None)
+                columns["logit_rows"] += range(stop - len(chunk.scored), stop)
+            columns["draw_positions"] = [lengths[row] for row in drawing]
         for name, column in columns.items():
             host[name][: len(column)] = column
         if same_members:
@@ -90,6 +99,10 @@ class StepInputs:
         else:
             self._sent.copy_(self._staged, non_blocking=True)
             self._members = members
+        self._copied.place()
+        if drawn is not None:
+            for place, row, count in _awaited_runs(chunks):
+                self._device["token_ids"][place : place + count].copy_(drawn[row : row + count])
 
     def _stage_members(self, chunks: Sequence[Chunk]) -> None:
         host = self._host
@@ -120,7 +133,7 @@ class StepInputs:
             key_lengths=sent["key_lengths"][:sequences],
             query_starts=sent["query_starts"][: sequences + 1] if tokens > sequences else None,
             max_queries=max(counts),
-            logit_rows=sent["logit_rows"][:drawn],
+            logit_rows=sent["logit_rows"][: drawn + sum(len(chunk.scored) for chunk in chunks)],
         )
         return batch, self._draws(sent["draw_positions"][:drawn])
 
@@ -129,5 +142,15 @@ class StepInputs:
         return Draws(temperature, top_k, top_p, seeds, positions)
 
 
-def is_decode(chunks: Sequence[Chunk]) -> bool:
-    return all(len(chunk.token_ids) == 1 and chunk.sampling is not None for chunk in chunks)
+def _awaited_runs(chunks: Sequence[Chunk]) -> list[list[int]]:
+    """(place in this step, row of the last, count) for each run of awaited tokens. Usually there is one."""
+    runs: list[list[int]] = []
+    place = 0
+    for chunk in chunks:
+        if chunk.awaits is not None:
+            if runs and place - runs[-1][0] == chunk.awaits - runs[-1][1] == runs[-1][2]:
+                runs[-1][2] += 1
+            else:
+                runs.append([place, chunk.awaits, 1])
+        place += len(chunk.token_ids)
+    return runs

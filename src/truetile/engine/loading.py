@@ -1,27 +1,88 @@
 """Putting a runner together: weights, then the cache, then kernels and graphs."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from truetile.checkpoints.locate import open_checkpoint
 from truetile.checkpoints.source import Progress
+from truetile.checkpoints.tokenizer import Tokenizer
+from truetile.engine.draft_model import DraftModel
+from truetile.engine.drafts import Drafter, Lookup
 from truetile.engine.graphs import Recorder
 from truetile.engine.pages import PagedCache
-from truetile.engine.placement import Budget
+from truetile.engine.placement import Budget, Limits, default_dtype
 from truetile.engine.runner import Runner
-from truetile.errors import DeviceError
-from truetile.models.config import ModelConfig
+from truetile.errors import DeviceError, InputError
+from truetile.models.config import ModelConfig, describe
 from truetile.models.decoder import Decoder
-from truetile.models.weights import Weights
+from truetile.models.shapes import random_weights
+from truetile.models.weights import Weights, as_stored, device_bytes, load_weights
 from truetile.runtime.autocast import without_autocast
 from truetile.runtime.device import INTERPRETING
+
+MakeWeights = Callable[[ModelConfig, torch.dtype, torch.device], Weights]
+
+
+class Blueprint(NamedTuple):
+    """A model that is known to fit, with nothing on the device yet."""
+
+    budget: Budget
+    make_weights: MakeWeights
+    tokenizer: Tokenizer | None
+
+
+def from_checkpoint(
+    model: str | Path, dtype: torch.dtype | None, device: torch.device, limits: Limits, progress: Progress
+) -> Blueprint:
+    checkpoint = open_checkpoint(model, progress)
+    config = describe(checkpoint.config())
+    budget = Budget(config, dtype or default_dtype(config, device), device, limits)
+    budget.cache_pages(loaded=False)  # before any weight is downloaded
+    tokenizer, tensors = checkpoint.tokenizer(), checkpoint.tensors()
+    config = as_stored(config, tensors)
+    dtype = dtype or default_dtype(config, device)
+    budget = Budget(config, dtype, device, limits, device_bytes(config, dtype, tensors))
+    return Blueprint(budget, partial(load_weights, tensors=tensors, progress=progress), tokenizer)
+
+
+def from_shape(config: ModelConfig, dtype: torch.dtype | None, device: torch.device, limits: Limits) -> Blueprint:
+    return Blueprint(Budget(config, dtype or default_dtype(config, device), device, limits), random_weights, None)
+
+
+def build(target: Blueprint, draft: Blueprint | None, progress: Progress) -> tuple[Runner, Drafter | None]:
+    """A model's runner and drafter. Drafts come from lookup if the limits allow some and there is no draft model."""
+    drafter: Drafter | None = None
+    if draft is not None:
+        drafter = _draft_model(target, draft, progress)
+    elif target.budget.limits.draft_tokens:
+        drafter = Lookup()
+    return build_runner(target.budget, target.make_weights, progress), drafter
+
+
+def _draft_model(target: Blueprint, draft: Blueprint, progress: Progress) -> DraftModel:
+    large, small = target.budget, draft.budget
+    spellings = [each.tokenizer.codec.get_vocab(False) for each in (target, draft) if each.tokenizer is not None]
+    if large.config.vocabulary != small.config.vocabulary or spellings[:1] * len(spellings) != spellings:
+        raise InputError("draft has another vocabulary than the model: use a smaller model of its family, or 'lookup'")
+    # The two caches share what the weights leave, so that each holds about as many tokens.
+    both = replace(large, stored_bytes=large.weight_bytes + small.weight_bytes + small.working_bytes)
+    tokens = both.cache_pages(loaded=False) * large.page_size
+    if large.limits.cache_tokens is None:
+        large_token, small_token = (each.page_bytes / each.page_size for each in (large, small))
+        tokens = max(int(tokens * large_token / (large_token + small_token)), 1)
+    limits = replace(large.limits, cache_tokens=tokens, prefix_cache=True, draft_tokens=0)
+    runner = build_runner(replace(small, limits=limits), draft.make_weights, progress)
+    return DraftModel(runner, limits, small.weight_bytes / large.weight_bytes)
 
 
 @torch.inference_mode(False)  # or its buffers could be written only in the mode that the caller loaded in
 @without_autocast
-def build_runner(
-    budget: Budget, make_weights: Callable[[ModelConfig, torch.dtype, torch.device], Weights], progress: Progress
-) -> Runner:
+def build_runner(budget: Budget, make_weights: MakeWeights, progress: Progress) -> Runner:
     config, device, limits = budget.config, budget.device, budget.limits
     budget.cache_pages(loaded=False)
     try:
@@ -29,7 +90,7 @@ def build_runner(
         cache = PagedCache(config, budget.cache_pages(loaded=True), budget.page_size, budget.dtype, device)
         context = min(config.context, cache.pages * cache.page_size)
         decoder = Decoder(config, weights, config.rope.table(context, device))
-        runner = Runner(decoder, cache, context, limits.max_batch, limits.chunk_tokens)
+        runner = Runner(decoder, cache, context, limits)
         if device.type == "cuda" and not INTERPRETING:
             runner.compile(progress)
             runner.record(Recorder(device), progress)

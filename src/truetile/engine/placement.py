@@ -15,6 +15,7 @@ from truetile.formats.packed import KEPT_BYTES
 from truetile.models.config import ModelConfig
 from truetile.models.weights import parameter_count
 from truetile.ops.linear.tiles import SCRATCH_BYTES
+from truetile.ops.sample import logprobs
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.runtime.checks import FLOATS, dtype_name
 from truetile.runtime.device import INTERPRETING, arch_of
@@ -24,6 +25,7 @@ MIB, GIB = 2**20, 2**30
 _DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _REFERENCE_PAGE_SIZE = 16
+_SCORED_ROWS = 256  # how many prompt tokens get their log-probabilities in one step
 _SPLIT_WORKSPACE = 256 * MIB  # attention's partial results
 _GPU_CODE = 256 * MIB  # kernels and graphs, which lie outside torch's allocator
 # The share of the memory left over that the cache may take. The CPU's doubles for a moment as it grows.
@@ -35,12 +37,26 @@ class Limits:
     max_batch: int = 64
     chunk_tokens: int = 2048
     cache_tokens: int | None = None
+    prefix_cache: bool = True
+    draft_tokens: int = 0  # 0 without drafts
 
     def __post_init__(self) -> None:
         expect_integer("max_batch", self.max_batch, 1, 4096)
         expect_integer("chunk_tokens", self.chunk_tokens, 1, 65536)
         if self.cache_tokens is not None:
             expect_integer("cache_tokens", self.cache_tokens, 1, 2**30)
+        if not isinstance(self.prefix_cache, bool):
+            raise InputError(f"prefix_cache must be True or False, and is {self.prefix_cache!r}")
+
+    @property
+    def step_chunks(self) -> int:
+        """The most chunks in a step. Each drafted token is one."""
+        return ceil_power_of_two(min(max(self.max_batch, 1 + self.draft_tokens), self.chunk_tokens))
+
+    @property
+    def step_rows(self) -> int:
+        """The most rows of logits in a step."""
+        return max(self.step_chunks, ceil_power_of_two(min(self.chunk_tokens, _SCORED_ROWS)))
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -135,10 +151,11 @@ class Budget:
             mlp = max(mlp, mixture.top_k * (mixture.intermediate + config.hidden + 8) + 2 * mixture.experts)
         widths = 6 * config.hidden + mlp + 5 * config.q_heads * config.head_size
         activations = ceil_power_of_two(self.limits.chunk_tokens) * widths * self.dtype.itemsize
-        logits = ceil_power_of_two(self.limits.max_batch) * config.vocabulary * 4
+        logits, rows = self.limits.step_chunks * config.vocabulary * 4, self.limits.step_rows
+        scores = (12 * rows + logprobs.SCRATCH_BYTES * min(rows, logprobs.ROWS_AT_ONCE)) * config.vocabulary
         if self.device.type == "cpu":
-            return activations + 4 * logits + self.decoded_bytes
-        return 2 * (activations + _SPLIT_WORKSPACE + self.decoded_bytes) + 6 * logits + _GPU_CODE
+            return activations + 4 * logits + scores + self.decoded_bytes
+        return 2 * (activations + _SPLIT_WORKSPACE + self.decoded_bytes) + 6 * logits + scores + _GPU_CODE
 
     @property
     def decoded_bytes(self) -> int:

@@ -1,16 +1,19 @@
 """Runs steps on the device: decodes by replaying a graph, and everything else launch by launch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from truetile.checkpoints.source import Progress
-from truetile.engine.inputs import Draws, StepInputs, is_decode
+from truetile.engine.flight import Flight, Outcome, Probe
+from truetile.engine.generation import Chunk, is_decode
+from truetile.engine.inputs import Draws, StepInputs
 from truetile.engine.pages import PagedCache
+from truetile.engine.placement import Limits
 from truetile.engine.sampling import Sampling
-from truetile.engine.scheduler import Chunk
 from truetile.models.decoder import Batch, Decoder
 from truetile.ops.sample.api import sample
 from truetile.planning import ceil_div, ceil_power_of_two
@@ -19,37 +22,42 @@ from truetile.runtime.autocast import without_autocast
 Work = Callable[[], tuple[torch.Tensor, torch.Tensor]]
 
 
-class Outcome(NamedTuple):
-    """A token for each chunk that asked for one, in order, and the logits behind them."""
-
-    tokens: list[int]
-    logits: torch.Tensor  # may end in padding rows, and lasts only until the next step
+class Graph(NamedTuple):
+    inputs: StepInputs
+    draws: Draws
+    replay: Work
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, cache: PagedCache, context: int, max_batch: int, chunk_tokens: int) -> None:
+    def __init__(self, decoder: Decoder, cache: PagedCache, context: int, limits: Limits) -> None:
         self.decoder, self.cache, self.context, self.device = decoder, cache, context, decoder.angles.device
-        self.max_batch = ceil_power_of_two(min(max_batch, chunk_tokens))
-        self.max_tokens = ceil_power_of_two(chunk_tokens)
+        self.max_batch, self.max_rows = limits.step_chunks, limits.step_rows
+        self.max_tokens = ceil_power_of_two(limits.chunk_tokens)
         self.width = ceil_div(context, cache.page_size)
-        self.inputs = StepInputs(self.max_batch, self.max_tokens, self.width, cache.page_size, self.device)
-        self.graphs: dict[int, tuple[StepInputs, Work]] = {}  # by batch size
+        self.inputs = self._inputs(self.max_batch, self.max_tokens, self.max_rows)
+        self.graphs: dict[int, Graph] = {}  # by batch size
+        self.probe: Probe | None = None
 
     def run(self, chunks: Sequence[Chunk]) -> Outcome:
         """Run one step, and wait for it."""
-        graph = self.graphs.get(ceil_power_of_two(len(chunks)))
-        if graph is None or not is_decode(chunks):
-            return self.run_eagerly(chunks)
-        inputs, replay = graph
-        inputs.send(chunks)
-        tokens, logits = replay()
-        return Outcome(tokens.tolist()[: len(chunks)], logits)
+        return self.launch(chunks).land()
 
     def run_eagerly(self, chunks: Sequence[Chunk]) -> Outcome:
-        self.inputs.send(chunks)
-        tokens, logits = self._forward(self.decoder, *self.inputs.views(chunks))
-        self._wait()  # reading no tokens would not
-        return Outcome(tokens.tolist(), logits)
+        return self._launch(chunks, None, None).land()
+
+    def launch(self, chunks: Sequence[Chunk], last: Flight | None = None) -> Flight:
+        """Start a step. If the `last` one has not landed, the tokens that it draws reach this one on the device."""
+        graph = self.graphs.get(ceil_power_of_two(len(chunks))) if is_decode(chunks) else None
+        return self._launch(chunks, last, graph)
+
+    def _launch(self, chunks: Sequence[Chunk], last: Flight | None, graph: Graph | None) -> Flight:
+        drawn = None if last is None else last.tokens_on_device()
+        if graph is None:
+            self.inputs.send(chunks, drawn)
+            batch, draws = self.inputs.views(chunks)
+            return Flight(chunks, *self._forward(self.decoder, batch, draws), draws, self.probe)
+        graph.inputs.send(chunks, drawn)
+        return Flight(chunks, *graph.replay(), graph.draws, self.probe)
 
     def compile(self, progress: Progress) -> None:
         """Compile every kernel that a step can launch, and load each onto the GPU. The cache must not be in use."""
@@ -68,24 +76,35 @@ class Runner:
             self.inputs.send(chunks)
             self._forward(decoder, *self.inputs.views(chunks))
             self._wait()
+        chunks = [Chunk([0], 0, pages, sampling)]
+        self.inputs.send(chunks)
+        batch, draws = self.inputs.views(chunks)
+        for rows in _powers_of_two(self.max_rows):  # a scored prompt has more rows of logits than chunks
+            logit_rows = torch.zeros(rows, dtype=torch.int32, device=self.device)
+            self._forward(decoder, replace(batch, logit_rows=logit_rows), draws)
+        self._wait()
 
     def record(self, recorder: Callable[[Work], Work], progress: Progress) -> None:
         """Record a decode step for each batch size. The largest goes first, so that the rest reuse its memory."""
         sizes = _powers_of_two(self.max_batch)[::-1]
         for done, size in enumerate(sizes, 1):
-            inputs = StepInputs(size, size, self.width, self.cache.page_size, self.device)
+            inputs = self._inputs(size, size, size)
             inputs.send([])
-            work = partial(self._forward, self.decoder, *inputs.decode_views(size))
+            batch, draws = inputs.decode_views(size)
+            work = partial(self._forward, self.decoder, batch, draws)
             work()  # whatever an op sets up on first use must not happen within a capture
             self._wait()
-            self.graphs[size] = inputs, recorder(work)
+            self.graphs[size] = Graph(inputs, draws, recorder(work))
             progress("recording graphs", done, len(sizes))
+
+    def _inputs(self, sequences: int, tokens: int, rows: int) -> StepInputs:
+        return StepInputs(sequences, tokens, rows, self.width, self.cache.page_size, self.device)
 
     @torch.inference_mode()
     @without_autocast
     def _forward(self, decoder: Decoder, batch: Batch, draws: Draws) -> tuple[torch.Tensor, torch.Tensor]:
         logits = decoder.logits(batch, self.cache.layers[: decoder.config.layers])
-        return sample(logits, *draws), logits
+        return sample(logits[: len(draws.positions)], *draws), logits
 
     def _wait(self) -> None:
         if self.device.type == "cuda":

@@ -1,84 +1,232 @@
 """Which tokens of which sequences run in each step. It touches no tensor."""
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
-from truetile.engine.pages import PagedCache
-from truetile.engine.sampling import Sampling
+from truetile.engine.drafts import Drafter, Drafting
+from truetile.engine.flight import Outcome
+from truetile.engine.generation import Chunk, Generation, is_decode
+from truetile.engine.pages import PagedCache, page_key
+from truetile.engine.placement import Limits
+from truetile.planning import ceil_div
 
 
-class Chunk(NamedTuple):
-    """A run of one sequence's tokens within a step."""
+@dataclass(frozen=True)
+class Counters:
+    """The first four hold now, and the rest are totals."""
 
-    token_ids: list[int]
-    start: int  # the first token's position
-    pages: tuple[int, ...]  # all of the sequence's
-    sampling: Sampling | None  # None while more of the prompt follows
+    running: int
+    waiting: int
+    pages: int
+    free_pages: int  # with those that idle in the prefix cache
+    steps: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
-@dataclass(eq=False)
-class Generation:
-    """One prompt and what has followed it so far."""
+class Step(NamedTuple):
+    parts: dict[Generation, list[Chunk]]  # a sequence's own chunk, then one for each drafted token
+    chunks: list[Chunk]
 
-    token_ids: list[int]
-    limit: int  # the length, prompt included, at which it ends
-    sampling: Sampling
-    stop_tokens: frozenset[int] = frozenset()
-    cached: int = 0  # how many tokens have their keys and values in the cache
-    pages: tuple[int, ...] = ()
-    finish_reason: str | None = None  # whoever sets it ends the generation
+    @property
+    def is_predictable(self) -> bool:
+        """Whether the next step can be planned without this one's tokens."""
+        return len(self.chunks) == len(self.parts) and all(chunk.history is None for chunk in self.chunks)
 
 
 class Scheduler:
-    """First come, first served. A generation starts once it has every page that it could need, so none can stall."""
+    """First come, first served. When pages run out, the youngest generation gives up its own and starts again later.
 
-    def __init__(self, cache: PagedCache, max_batch: int, chunk_tokens: int) -> None:
-        self.cache, self.chunk_tokens = cache, chunk_tokens
-        self.max_batch = min(max_batch, chunk_tokens)
+    Steps run in the order that they are planned, so a page may change hands while the last step still uses it.
+    """
+
+    def __init__(self, cache: PagedCache, limits: Limits, drafter: Drafter | None = None) -> None:
+        self.cache, self.limits = cache, limits
+        self.drafting = None if drafter is None else Drafting(drafter, limits.draft_tokens)
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
+        self._totals: Counter[str] = Counter()
 
-    def next_step(self) -> list[Chunk]:
-        """A chunk for each of the first running generations. Prompts end in order, so decodes come first."""
-        self.retire()
-        self._admit()
-        chunks, room = [], self.chunk_tokens
-        for generation in self.running:
-            start = generation.cached
-            token_ids = generation.token_ids[start : start + room]
-            complete = start + len(token_ids) == len(generation.token_ids)
-            chunks.append(Chunk(token_ids, start, generation.pages, generation.sampling if complete else None))
-            room -= len(token_ids)
-            if room == 0:
-                break
-        return chunks
+    def counters(self) -> Counters:
+        return Counters(len(self.running), len(self.waiting), self.cache.pages, self.cache.free_pages, **self._totals)
 
-    def advance(self, chunks: list[Chunk], sampled: list[int]) -> None:
-        """Record a step that has run, given a token for each chunk that asked for one."""
-        tokens = iter(sampled)
-        for generation, chunk in zip(self.running, chunks, strict=False):
-            generation.cached += len(chunk.token_ids)
-            if chunk.sampling is not None:
-                generation.token_ids.append(token := next(tokens))
-                if token in generation.stop_tokens:
-                    generation.finish_reason = "stop"
-                elif len(generation.token_ids) == generation.limit:
-                    generation.finish_reason = "length"
-
-    def retire(self) -> None:
-        """Free the pages of every generation that has ended."""
-        for generation in [generation for generation in self.running if generation.finish_reason]:
-            self.running.remove(generation)
-            self.cache.give_back(generation.pages)
-
-    def _admit(self) -> None:
-        while self.waiting and len(self.running) < self.max_batch:
-            generation = self.waiting[0]
+    def add(self, generations: Iterable[Generation]) -> None:
+        for generation in generations:
+            self._totals["prompt_tokens"] += generation.prompt_length
             if generation.finish_reason is None:
-                pages = self.cache.take(generation.limit - 1)  # the last token is never run
-                if pages is None:
-                    return
-                generation.pages = pages
-                self.running.append(generation)
+                self.waiting.append(generation)
+
+    def next_step(self) -> Step:
+        """A chunk for each of the first running generations. Prompts end in order, so decodes come first."""
+        self._retire()
+        parts: dict[Generation, list[Chunk]] = {}
+        room, rows, preemptions = self.limits.chunk_tokens, self.limits.step_rows, self._totals["preemptions"]
+        for index in count():
+            if index >= len(self.running) and (self._totals["preemptions"] > preemptions or not self._admit()):
+                break
+            generation = self.running[index]
+            if generation.cached < generation.goal and self._make_room(generation):
+                parts[generation] = [chunk := self._next_chunk(generation, room, rows)]
+                room, rows = room - len(chunk.token_ids), rows - len(chunk.scored) - (chunk.sampling is not None)
+                if room == 0 or rows == 0:
+                    break
+        self._draft(parts, min(room, self.limits.step_chunks - len(parts)))
+        row = 0
+        for generation, chunks in parts.items():
+            if chunks[0].sampling is not None:
+                generation.ahead, generation.row, row = generation.ahead + 1, row, row + len(chunks)
+        return Step(parts, [chunk for chunks in parts.values() for chunk in chunks])
+
+    def settle(self, step: Step, outcome: Outcome) -> None:
+        """Record a step that has run."""
+        row, scored_rows, drafts = 0, count(len(outcome.tokens)), {}
+        for generation, (chunk, *drafted) in step.parts.items():
+            generation.prompt_logprobs += [outcome.logprobs[next(scored_rows)] for _ in chunk.scored]
+            if chunk.sampling is not None:
+                generation.ahead -= 1
+                if generation.finish_reason is None:
+                    accepted = self._accept(generation, drafted, outcome, row)
+                    if drafted:
+                        drafts[generation] = len(drafted), accepted
+                row += 1 + len(drafted)
+            elif generation.limit == generation.prompt_length == len(generation.prompt_logprobs) + 1:
+                generation.finish_reason = generation.finish_reason or "length"
+        if drafts and self.drafting is not None:
+            self.drafting.learn(drafts, len(step.parts))
+        self._totals["steps"] += 1
+        if any(generation.finish_reason for generation in step.parts):
+            self.sweep()
+
+    def sweep(self) -> None:
+        """Let go of every generation that has ended, whether it runs or waits."""
+        self._retire()
+        self.waiting = deque(generation for generation in self.waiting if generation.finish_reason is None)
+
+    def preempt(self, generation: Generation) -> None:
+        """Take a running generation's pages, and put it first in line."""
+        self._release(generation)
+        self.waiting.appendleft(generation)
+        self._totals["preemptions"] += 1
+
+    def restart(self) -> None:
+        """After a step has failed, go on from the tokens that reached the host, with an empty cache."""
+        self.waiting, self.running = deque(dict.fromkeys([*self.running, *self.waiting])), []
+        for generation in self.waiting:
+            generation.pages, generation.cached, generation.published, generation.ahead = (), 0, 0, 0
+            generation.scored = len(generation.prompt_logprobs)
+        self.cache.clear()
+
+    def _retire(self) -> None:
+        for generation in [generation for generation in self.running if generation.finish_reason]:
+            self._publish(generation)
+            self._release(generation)
+
+    def _release(self, generation: Generation) -> None:
+        self.running.remove(generation)
+        self.cache.give_back(generation.pages)
+        generation.pages, generation.cached, generation.published = (), 0, 0
+
+    def _admit(self) -> bool:
+        """Start the first in line, if there are pages for its tokens and one more for each that runs."""
+        while self.waiting and self.waiting[0].finish_reason:
             self.waiting.popleft()
+        if not self.waiting or self.waiting[0].ahead or len(self.running) >= self.limits.max_batch:
+            return False
+        generation, size = self.waiting[0], self.cache.page_size
+        # A token whose logits are wanted has to run.
+        reusable = generation.scored if generation.is_scoring else generation.length - 1
+        shared = self.cache.share(self._page_keys(generation, reusable // size)) if self.limits.prefix_cache else ()
+        if ceil_div(generation.goal, size) - len(shared) + len(self.running) > self.cache.free_pages:
+            self.cache.give_back(shared)
+            return False
+        self.running.append(generation)
+        self.waiting.popleft()
+        generation.pages, generation.cached, generation.published = shared, len(shared) * size, len(shared)
+        if generation.reused is None:
+            generation.reused = generation.cached
+            self._totals["prefix_hit_tokens"] += generation.cached
+        return True
+
+    def _make_room(self, generation: Generation) -> bool:
+        """Find pages for all of its tokens, at the cost of younger generations or at last of itself."""
+        while not self._extend(generation, generation.goal):
+            self.preempt(youngest := self.running[-1])
+            if youngest is generation:
+                return False
+        return True
+
+    def _extend(self, generation: Generation, tokens: int) -> bool:
+        if (missing := tokens - len(generation.pages) * self.cache.page_size) > 0:
+            if (pages := self.cache.take(missing)) is None:
+                return False
+            generation.pages += pages
+        return True
+
+    def _next_chunk(self, generation: Generation, room: int, rows: int) -> Chunk:
+        start, scored = generation.cached, []
+        end = min(generation.goal, start + room)
+        if generation.is_scoring:
+            end = min(end, generation.scored + rows)
+            scored = generation.token_ids[generation.scored + 1 : end + 1]
+        generation.cached, generation.scored = end, generation.scored + len(scored)
+        self._publish(generation)
+        draws = end == generation.length
+        return Chunk(
+            token_ids=[0] if generation.ahead else generation.token_ids[start:end],
+            start=start,
+            pages=generation.pages,
+            sampling=generation.sampling if draws else None,
+            awaits=generation.row if generation.ahead else None,
+            history=generation.history() if draws else None,
+            logprobs=generation.wants_logprobs,
+            scored=scored,
+            prompt_logprobs=generation.wants_prompt_logprobs,
+        )
+
+    def _draft(self, parts: dict[Generation, list[Chunk]], room: int) -> None:
+        """Fill a decode step's spare rows with drafts, as far as there are free pages."""
+        if self.drafting is None or not parts or not is_decode([chunks[0] for chunks in parts.values()]):
+            return
+        for generation, draft in self.drafting.propose(list(parts), room).items():
+            chunks = parts[generation]
+            for index, token in enumerate(draft, 1):
+                position = chunks[0].start + index
+                if not self._extend(generation, position + 1):
+                    break
+                chunk = Chunk([token], position, generation.pages, generation.sampling)
+                chunks.append(chunk._replace(history=generation.history(draft[:index]), logprobs=chunks[0].logprobs))
+
+    def _accept(self, generation: Generation, drafted: list[Chunk], outcome: Outcome, first: int) -> int:
+        """Keep a generation's draws up to the first that its draft did not foresee. Returns how many it did."""
+        for accepted in range(len(drafted) + 1):
+            token = outcome.tokens[row := first + accepted]
+            generation.accept(token, outcome.logprobs.get(row), outcome.probes.get(row))
+            if generation.finish_reason or accepted == len(drafted) or drafted[accepted].token_ids != [token]:
+                break
+        self._totals["generated_tokens"] += 1 + accepted
+        if drafted:
+            self._totals.update(drafted_tokens=len(drafted), accepted_tokens=accepted)
+            generation.cached += accepted if generation.pages else 0
+        return accepted
+
+    def _publish(self, generation: Generation) -> None:
+        """Offer its full pages. A later chunk of the same step may read them, as keys are written before attention."""
+        full = min(generation.cached, len(generation.token_ids)) // self.cache.page_size
+        if self.limits.prefix_cache and full > generation.published:
+            keys = self._page_keys(generation, full)
+            for index in range(generation.published, full):
+                self.cache.publish(generation.pages[index], keys[index])
+            generation.published = full
+
+    def _page_keys(self, generation: Generation, pages: int) -> list[bytes]:
+        keys, size = generation.page_keys, self.cache.page_size
+        for index in range(len(keys), pages):
+            keys.append(page_key(keys[-1] if keys else b"", generation.token_ids[index * size : (index + 1) * size]))
+        return keys[:pages]

@@ -1,0 +1,105 @@
+"""One sequence's state, and the chunks of it that steps run."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from truetile.engine.sampling import Sampling
+from truetile.engine.text import Transcript
+
+
+class Logprob(NamedTuple):
+    """A token's log-probability under the model's own logits, before any sampling option."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens at its position, best first
+
+
+class History(NamedTuple):
+    """The tokens before a draw, for its penalties."""
+
+    token_ids: "array[int]"
+    prompt_length: int
+
+
+class Chunk(NamedTuple):
+    """A run of one sequence's tokens within a step."""
+
+    token_ids: list[int]
+    start: int  # the first token's position
+    pages: tuple[int, ...]  # all of the sequence's
+    sampling: Sampling | None  # None unless the next token is to be drawn
+    awaits: int | None = None  # the row of the last step that draws this chunk's one token
+    history: History | None = None
+    logprobs: int | None = None  # if the draw's log-probability is wanted, with how many top tokens
+    scored: Sequence[int] = ()  # the prompt tokens that the last rows before any draw predict
+    prompt_logprobs: int | None = None
+
+
+def is_decode(chunks: Sequence[Chunk]) -> bool:
+    return all(len(chunk.token_ids) == 1 and chunk.sampling is not None for chunk in chunks)
+
+
+@dataclass(eq=False)
+class Generation:
+    """One prompt and what has followed it so far."""
+
+    token_ids: list[int]
+    prompt_length: int
+    limit: int  # the length, prompt included, at which it ends
+    sampling: Sampling
+    stop_tokens: frozenset[int] = frozenset()
+    transcript: Transcript | None = None
+    wants_logprobs: int | None = None
+    wants_prompt_logprobs: int | None = None
+
+    pieces: list[str] = field(default_factory=list)  # of text, one for each new token
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    probes: list[int] = field(default_factory=list)  # of each new token's logits, while the runner has a probe
+    reused: int | None = None  # how many prompt tokens were cached when it first ran
+    finish_reason: str | None = None  # whoever sets it ends the generation
+
+    # These count a step from when it is planned, and not from when it has run.
+    pages: tuple[int, ...] = ()
+    cached: int = 0  # tokens that have their keys and values in the cache
+    scored: int = 0  # prompt tokens that have their log-probabilities
+    ahead: int = 0  # tokens that are drawn and have not reached the host
+    row: int = 0  # of the last of those, in its step
+    published: int = 0  # pages
+    page_keys: list[bytes] = field(default_factory=list)
+
+    _history: "array[int]" = field(default_factory=lambda: array("i"))
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) + self.ahead
+
+    @property
+    def goal(self) -> int:
+        """How many tokens must be cached for it to go on. The very last is never run."""
+        return min(self.length, self.limit - 1)
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.wants_prompt_logprobs is not None and self.scored < self.prompt_length - 1
+
+    def history(self, draft: Sequence[int] = ()) -> History | None:
+        if not self.sampling.penalises:
+            return None
+        self._history.extend(self.token_ids[len(self._history) :])
+        return History(self._history + array("i", draft), self.prompt_length)
+
+    def accept(self, token: int, logprob: Logprob | None, probe: int | None) -> None:
+        reason = "stop" if token in self.stop_tokens else "length" if len(self.token_ids) + 1 == self.limit else None
+        piece, stopped = self.transcript.push(token, reason is not None) if self.transcript else ("", False)
+        self.token_ids.append(token)
+        self.pieces.append(piece)
+        if logprob is not None:
+            self.logprobs.append(logprob)
+        if probe is not None:
+            self.probes.append(probe)
+        if stopped or reason:
+            self.finish_reason = "stop" if stopped else reason

@@ -1,0 +1,32 @@
+"""The loop that keeps the device busy: the next step is planned and launched before this one's tokens are read."""
+
+from truetile.engine.drafts import Drafter
+from truetile.engine.flight import Flight
+from truetile.engine.placement import Limits
+from truetile.engine.runner import Runner
+from truetile.engine.scheduler import Scheduler, Step
+
+
+class Loop:
+    def __init__(self, runner: Runner, limits: Limits, drafter: Drafter | None = None) -> None:
+        self.runner, self.scheduler = runner, Scheduler(runner.cache, limits, drafter)
+        self.runs_ahead = runner.device.type != "cpu"  # the CPU would only be late with each token
+        self._ahead: tuple[Step, Flight] | None = None
+
+    def step(self) -> None:
+        """Bring one step's results to its generations, if there is anything to run."""
+        try:
+            current, self._ahead = self._ahead or self._launch(None), None
+            if current is not None:
+                step, flight = current
+                if self.runs_ahead and step.is_predictable:
+                    self._ahead = self._launch(flight)
+                self.scheduler.settle(step, flight.land())
+        except BaseException:  # pages may be counted as written that are not
+            self._ahead = None
+            self.scheduler.restart()
+            raise
+
+    def _launch(self, last: Flight | None) -> tuple[Step, Flight] | None:
+        step = self.scheduler.next_step()
+        return (step, self.runner.launch(step.chunks, last)) if step.chunks else None

@@ -1,0 +1,35 @@
+"""A reply's text, a token at a time, up to the first stop string."""
+
+from collections.abc import Sequence
+
+from truetile.checkpoints.tokenizer import TextStream, Tokenizer
+
+
+class Transcript:
+    """Its pieces join to the decoded tokens, cut where the first stop string starts."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+        self._stream, self._stops = TextStream(tokenizer), stops
+        self._held = ""  # it may be the start of a stop string
+
+    def push(self, token: int, last: bool) -> tuple[str, bool]:
+        """The text that this token settles, and whether it completes a stop string."""
+        text = self._held + self._stream.push(token)
+        # The stream holds back whole characters too, such as a newline that is spelt as a byte.
+        rest = self._stream.rest() if self._stream.held and (last or self._stops) else ""
+        whole = text + (rest if last else rest.rstrip("\N{REPLACEMENT CHARACTER}"))
+        if starts := [start for stop in self._stops if (start := whole.find(stop)) >= 0]:
+            return whole[: min(starts)], True
+        if last:
+            return whole, False
+        settled = min((_unfinished(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[settled:]
+        return text[:settled], False
+
+
+def _unfinished(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts."""
+    start = text.find(stop[0], max(len(text) - len(stop), 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)
