@@ -10,19 +10,14 @@ from types import FrameType
 from typing import Annotated, NoReturn
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import truetile
+from truetile.commands.model_options import Model, ModelOptions, with_model_options
 from truetile.engine.sampling import Sampling
 from truetile.tools import console
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
-Model = Annotated[
-    str, Argument(metavar="MODEL", help="A folder, a .gguf file, or owner/name or owner/name:Q4_K_M on the hub.")
-]
-Dtype = Annotated[str | None, Option(help="float32, float16 or bfloat16.", show_default="chosen for the device")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. AMD GPUs are cuda too.", show_default="a GPU if any")]
 
 
 @app.callback(invoke_without_command=True)
@@ -38,8 +33,10 @@ def root(
 
 
 @app.command()
+@with_model_options
 def generate(
     model: Model,
+    options: ModelOptions,
     prompts: Annotated[list[str], Option("--prompt", metavar="TEXT", help="Repeat it to run several in one batch.")],
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     max_tokens: Annotated[int, Option(min=0, help="The most tokens to generate for each prompt.")] = 256,
@@ -47,14 +44,11 @@ def generate(
     top_k: Annotated[int, Option(help="Draw from this many likeliest tokens. 0 is off.")] = 0,
     top_p: Annotated[float, Option(help="Draw from this share of the probability. 1 is off.")] = 1.0,
     seed: Annotated[int, Option(help="The same seed draws the same tokens.")] = 0,
-    dtype: Dtype = None,
-    device: Device = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON line a prompt, with token ids and a hash.")] = False,
 ) -> None:
     """Generate text from a model."""
     sampling = Sampling(temperature, top_k, top_p, seed)  # refuses a bad value before anything is downloaded
-    with console.showing_progress() as progress:
-        engine = truetile.load(model, dtype=dtype, device=device, progress=progress)
+    engine = options.load(model)
     deltas = engine.stream(prompts, raw=raw, max_tokens=max_tokens, **asdict(sampling))
     print(engine.description, file=sys.stderr)
     if as_json:
