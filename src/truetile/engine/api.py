@@ -17,7 +17,7 @@ from truetile.checkpoints.source import Progress, silent
 from truetile.checkpoints.tokenizer import Tokenizer
 from truetile.engine.drafts import Drafter
 from truetile.engine.fingerprint import fingerprint
-from truetile.engine.loading import build, from_checkpoint, from_shape
+from truetile.engine.loading import MakeWeights, build, from_checkpoint, from_shape
 from truetile.engine.loop import Loop
 from truetile.engine.placement import Limits, choose_device, parse_dtype, what_runs
 from truetile.engine.requests import Logprob, Order, Prompt, Request, Update
@@ -26,6 +26,7 @@ from truetile.engine.sampling import Sampling, expect_integer
 from truetile.engine.scheduler import Counters
 from truetile.errors import InputError
 from truetile.models.config import ModelConfig
+from truetile.models.shapes import random_weights
 from truetile.runtime.checks import dtype_name
 
 Prompts = str | Sequence[Prompt]
@@ -71,7 +72,7 @@ class Engine:
         self._submitted: dict[Request, None] = {}
         self.tokenizer, self.config, self.context = tokenizer, runner.decoder.config, runner.context
         self.device, self.dtype = runner.device, runner.decoder.weights.final_norm.dtype
-        self.page_size = runner.cache.page_size
+        self.weights, self.page_size = runner.decoder.weights, runner.cache.page_size
         self.description = f"{self.config.family} in {dtype_name(self.dtype)}, running {what_runs(runner.device)}"
 
     @cached_property
@@ -233,16 +234,18 @@ def load_random(
     progress: Progress = silent,
     draft: str | ModelConfig | None = None,
     draft_tokens: int = _DRAFT_TOKENS,
+    make_weights: MakeWeights = random_weights,
+    tokenizer: Tokenizer | None = None,
     **sizes: Any,
 ) -> Engine:
-    """For benchmarks and tests: as `load`, with random weights. Prompts are token ids, and no token stops them."""
+    """For benchmarks and tests: as `load`, with random weights. Without a tokenizer, prompts are token ids."""
     if draft not in (None, _LOOKUP) and not isinstance(draft, ModelConfig):
         raise InputError(f"draft must be None, 'lookup' or a shape when weights are random, and is {draft!r:.40}")
     limits = Limits(**sizes, draft_tokens=_draft_tokens(draft, draft_tokens))
     setting = (parse_dtype(dtype), choose_device(device), limits)
-    small = from_shape(draft, *setting) if isinstance(draft, ModelConfig) else None
-    runner, drafter = build(from_shape(config, *setting), small, progress)
-    return Engine(runner, None, limits, drafter)
+    small = from_shape(draft, make_weights, *setting) if isinstance(draft, ModelConfig) else None
+    runner, drafter = build(from_shape(config, make_weights, *setting), small, progress)
+    return Engine(runner, tokenizer, limits, drafter)
 
 
 def _draft_tokens(draft: object, tokens: int) -> int:

@@ -20,7 +20,6 @@ from truetile.engine.runner import Runner
 from truetile.errors import DeviceError, InputError
 from truetile.models.config import ModelConfig, describe
 from truetile.models.decoder import Decoder
-from truetile.models.shapes import random_weights
 from truetile.models.weights import Weights, as_stored, device_bytes, load_weights
 from truetile.runtime.autocast import without_autocast
 from truetile.runtime.device import INTERPRETING
@@ -50,8 +49,10 @@ def from_checkpoint(
     return Blueprint(budget, partial(load_weights, tensors=tensors, progress=progress), tokenizer)
 
 
-def from_shape(config: ModelConfig, dtype: torch.dtype | None, device: torch.device, limits: Limits) -> Blueprint:
-    return Blueprint(Budget(config, dtype or default_dtype(config, device), device, limits), random_weights, None)
+def from_shape(
+    config: ModelConfig, make_weights: MakeWeights, dtype: torch.dtype | None, device: torch.device, limits: Limits
+) -> Blueprint:
+    return Blueprint(Budget(config, dtype or default_dtype(config, device), device, limits), make_weights, None)
 
 
 def build(target: Blueprint, draft: Blueprint | None, progress: Progress) -> tuple[Runner, Drafter | None]:

@@ -124,6 +124,8 @@ class Order:
 
     def _expect_tokens(self, name: str, tokens: Any) -> None:
         last = self.config.vocabulary - 1
+        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) <= last:
+            return  # the usual case, without a Python loop
         for token in tokens:
             if not (is_integer(token) and 0 <= token <= last):
                 raise InputError(f"{name} holds {token!r}, and this model's token ids are integers from 0 to {last:,}")

@@ -38,7 +38,7 @@ class Sampling:
         if not isinstance(self.logit_bias, Mapping):
             raise InputError(f"logit_bias must map token ids to numbers, and is a {type(self.logit_bias).__name__}")
         for token, bias in self.logit_bias.items():
-            expect_integer("a token id in logit_bias", token, 0)
+            expect_integer("logit_bias key", token, 0)
             _expect_number(f"logit_bias of token {token}", bias, -100, 100)
         object.__setattr__(self, "logit_bias", {int(token): float(bias) for token, bias in self.logit_bias.items()})
 
