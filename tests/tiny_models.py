@@ -101,5 +101,13 @@ def logits_by_length(engine, token_ids, ends, *, company=0, eager=False):
     return found
 
 
+def with_graphs(engine):
+    """Record as a GPU does at load, with a plain call standing in for each graph. Returns the replays' results."""
+    runner, replays = engine._runner, []
+    runner.cache.give_back(runner.cache.take(min(runner.context, 512)))  # on the CPU, pages move as the cache grows
+    runner.record(lambda work: lambda: replays.append(result := work()) or result, lambda *progress: None)
+    return replays
+
+
 def chunk_ends(length, size):
     return [*range(size, length, size), length]

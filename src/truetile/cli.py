@@ -14,6 +14,7 @@ from typer import Option
 
 import truetile
 from truetile.commands.model_options import Model, ModelOptions, with_model_options
+from truetile.commands.verify import verify
 from truetile.engine.sampling import Sampling
 from truetile.tools import console
 
@@ -55,6 +56,9 @@ def generate(
         console.print_records(deltas)
     else:
         console.print_text(deltas, len(prompts))
+
+
+app.command()(verify)
 
 
 @app.command()

@@ -8,10 +8,9 @@ from contextvars import copy_context
 
 import pytest
 import torch
-from tiny_models import edit_json, logits_by_length, random_tokens, write_tiny_model
+from tiny_models import edit_json, logits_by_length, random_tokens, with_graphs, write_tiny_model
 
 import truetile
-from truetile.checkpoints.source import silent
 from truetile.engine import placement
 from truetile.engine.api import Completion, load_random
 from truetile.errors import DeviceError, InputError
@@ -65,12 +64,8 @@ def test_a_token_is_drawn_alike_after_a_prefill_and_a_decode(load):
     assert resumed.token_ids == whole.token_ids[3:]
 
 
-def test_recorded_decodes_and_their_padding_rows_change_nothing(load, poisoned):
-    """Everything that a GPU does at load and in a decode, with a plain call standing in for each graph."""
-    replays = []
-
-    def recorder(work):
-        return lambda: replays.append(result := work()) or result
+def test_recorded_steps_and_their_padding_rows_change_nothing(load, poisoned):
+    """Everything that a GPU does at load and in a step, with a plain call standing in for each graph."""
 
     def interleaved(engine):
         streams = [
@@ -79,9 +74,8 @@ def test_recorded_decodes_and_their_padding_rows_change_nothing(load, poisoned):
         return [[next(stream)] for stream in streams], [list(stream) for stream in streams]
 
     engine = load(max_batch=6, chunk_tokens=32)
-    engine._runner.cache.give_back(engine._runner.cache.take(512))  # on the CPU, pages move as the cache grows
+    replays = with_graphs(engine)
     engine._runner.rehearse()
-    engine._runner.record(recorder, silent)
     assert interleaved(engine) == interleaved(load())
     assert {len(tokens) for tokens, _ in replays} == {1, 2, 4, 8}
 
@@ -163,6 +157,15 @@ def test_the_hash_is_of_the_new_tokens():
         "top_k": (-1, 1.5, 2**31, True),
         "top_p": (0, 1.1, float("nan")),
         "seed": (2**63, 0.5, None),
+        "min_p": (-0.1, 1.1, None),
+        "repetition_penalty": (0, float("inf"), "1"),
+        "presence_penalty": (2.5, float("nan")),
+        "frequency_penalty": (-3, True),
+        "logit_bias": ([1], {"1": 1}, {-1: 1}, {263: 1}, {1: 101}, {1: None}),
+        "stop": ("", [""], [1], None, ["a"] * 65),
+        "ignore_eos": ("no",),
+        "logprobs": (-1, 21, True),
+        "prompt_logprobs": (21, 1.0),
         "max_tokens": (-1, 2.0, None),
         "prompts": (None, b"bytes", [1, 2], [[263]], [[-1]], [[1.0]], ["\ud800"], [None]),
     }.items(),
@@ -177,7 +180,8 @@ def test_bad_requests_are_refused_before_any_step(load, name, values):
 @pytest.mark.parametrize(
     "option",
     [{"dtype": "int8"}, {"dtype": torch.float64}, {"device": "mps"}, {"device": "cuda:x"}, {"device": "cuda:99"},
-     {"cache_tokens": 0}, {"max_batch": 0}, {"chunk_tokens": 1.5}],
+     {"cache_tokens": 0}, {"max_batch": 0}, {"chunk_tokens": 1.5}, {"prefix_cache": 1}, {"draft": 3},
+     {"draft_tokens": 0}],
 )  # fmt: skip
 def test_bad_options_are_refused_by_name(load, option):
     with pytest.raises((InputError, DeviceError), match=rf"^{next(iter(option))}[^\n]*$"):

@@ -10,16 +10,19 @@ from tiny_models import REAL_MODEL, chunk_ends, logits_by_length, random_tokens,
 
 import truetile
 from truetile import numerics
-from truetile.engine.api import load_random
+from truetile.engine.api import Engine, load_random
+from truetile.engine.placement import Limits
 from truetile.models.config import describe
 from truetile.models.shapes import named_shape
 from truetile.models.weights import parameter_count
+from truetile.tools.verify.report import verify
 
 pytestmark = pytest.mark.gpu
 
 LENGTH = 2700  # through three of numerics.CACHE_ZONES
 PROMPT = random_tokens(LENGTH, vocabulary=8000)
 LIMITS = {"cache_tokens": 32768, "max_batch": 32, "chunk_tokens": 4096}
+EDITED = {"temperature": 0.9, "min_p": 0.05, "repetition_penalty": 1.2, "presence_penalty": 1, "logit_bias": {5: 2}}
 PROSE = (
     "The river rose through the night, and by morning the lower fields were under water. The farmers had moved their "
     "sheep to the hill on the evening before, because the miller, who had kept a record of the rain for forty years, "
@@ -65,7 +68,9 @@ def test_no_kernel_compiles_after_loading(engine):
     lengths = [*range(1, 201), 255, 513, 1000, 1537, 2049, 3000, 4097, 5000]
     with watching_compiles() as compiled:
         for length in lengths:
-            engine.generate([random_tokens(length)], max_tokens=2)
+            engine.generate([random_tokens(length, seed=length)], max_tokens=2)
+        for length in (2, 3, 6, 20, 40, 100, 200, 700):
+            engine.generate([random_tokens(length)], max_tokens=3, **EDITED, logprobs=2, prompt_logprobs=2)
         for count in (2, 3, 5, 17, 31, 45):
             prompts = [random_tokens(length) for length in lengths[::-1][:: len(lengths) // count]]
             engine.generate(prompts, max_tokens=5, temperature=0.8, top_k=20, top_p=0.9)
@@ -98,7 +103,10 @@ def test_logits_are_the_same_bits_every_way(engine):
         "whole, among 31": ([LENGTH], {"company": 31}),
         "chunks of 512": (chunk_ends(LENGTH, 512), {}),
         "chunks of 512, among 31": (chunk_ends(LENGTH, 512), {"company": 31}),
+        "chunks of 150, among 4": (chunk_ends(LENGTH, 150), {"company": 4}),
+        "chunks of 150, eager": (chunk_ends(LENGTH, 150), {"eager": True}),
         "chunks of 7": (chunk_ends(LENGTH, 7), {}),
+        "chunks of 7, eager": (chunk_ends(LENGTH, 7)[280:], {"eager": True}),
         "chunks of 7, among 31": (chunk_ends(LENGTH, 7)[350:], {"company": 31}),
         "chunks of 1, eager": (
             singles[:140] + singles[1015:1035] + singles[2040:2060] + singles[2550:],
@@ -119,9 +127,9 @@ def test_logits_are_the_same_bits_every_way(engine):
 
 def test_other_segment_bounds_fail_that_comparison(engine, monkeypatch):
     ends = chunk_ends(LENGTH, 512)
-    before = logits_by_length(engine, PROMPT, ends)
+    before = logits_by_length(engine, PROMPT, ends, eager=True)  # a graph would keep its bounds
     monkeypatch.setattr(numerics, "CACHE_ZONES", ((0, 256), *numerics.CACHE_ZONES[1:]))
-    wrong = differing(logits_by_length(engine, PROMPT, ends), before)
+    wrong = differing(logits_by_length(engine, PROMPT, ends, eager=True), before)
     print(f"\nwith moved segment bounds, {len(wrong)} of {len(ends)} rows differ")
     assert wrong
 
@@ -131,6 +139,27 @@ def test_sampled_tokens_do_not_depend_on_the_batch(engine):
     options = {"max_tokens": 24, "temperature": 0.8, "top_k": 50, "top_p": 0.9, "seed": 3}
     together = engine.generate(prompts, **options)
     assert [engine.generate([prompt], **options)[0] for prompt in prompts[::6]] == together[::6]
+
+
+def test_verify_passes_and_fails_under_its_planted_fault(engine):
+    print("\n", report := verify(engine, "not loaded", comparisons=120))
+    assert report.passed and report.exact
+    print(report := verify(engine, "not loaded", comparisons=12, fault=True))
+    assert report.findings.differences
+
+
+@pytest.mark.parametrize("draft", ["lookup", "model"])
+def test_drafts_and_a_full_cache_change_no_token(device, draft):
+    config = named_shape("qwen3-8b", num_hidden_layers=2)
+    limits = {"device": device, "cache_tokens": 1024, "max_batch": 32, "chunk_tokens": 512}
+    engine = load_random(config, draft=config if draft == "model" else draft, **limits)
+    plain = Engine(engine._runner, None, Limits(max_batch=1, chunk_tokens=512, prefix_cache=False))
+    plain._loop.runs_ahead = False
+    prompts = [random_tokens(100, seed) for seed in range(4)]
+    for options in ({"logit_bias": {7: 100, 9: 100}, "temperature": 1.0, "logprobs": 2}, EDITED, {}):
+        assert engine.generate(prompts, max_tokens=200, **options) == plain.generate(prompts, max_tokens=200, **options)
+    print("\n", counters := engine.counters())
+    assert counters.preemptions and counters.accepted_tokens and counters.free_pages == counters.pages
 
 
 def test_loading_peaks_near_the_size_of_the_weights(tmp_path, device):

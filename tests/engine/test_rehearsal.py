@@ -84,6 +84,9 @@ def test_no_step_launches_a_kernel_with_constants_that_were_not_rehearsed(chip, 
             for index, counts in enumerate(random_steps(120, 16, 1024, 4096)):
                 chunks = [Chunk([0] * count, 7, pages, Sampling()) for count in counts]
                 runner.run(chunks if index % 3 else [*chunks[:-1], chunks[-1]._replace(sampling=None)])
+            for rows in (1, 3, 17, 33, 100, 129, 256):
+                runner.run([Chunk([0] * rows, 7, pages, None, scored=[0] * rows)])
+            runner.run([Chunk([0], 7, pages, Sampling(temperature=1.0, min_p=0.5))] * 3)
     finally:
         launching.diverted.reset(token)
     assert len(rehearsed) > 10 and launched == rehearsed

@@ -63,7 +63,7 @@ class StepInputs:
     def send(self, chunks: Sequence[Chunk], drawn: torch.Tensor | None = None) -> None:
         """Start the copy of a step's inputs. `drawn` holds the last step's tokens, for the chunks that await one.
 
-        Rows beyond the chunks become padding, which reads and writes no page.
+        Sequences and tokens beyond the chunks become padding, which reads and writes no page.
         """
         host, page_size = self._host, self.page_size
         self._copied.wait()  # the last copy reads the same host memory
@@ -87,6 +87,7 @@ class StepInputs:
             ends = list(accumulate(len(chunk.token_ids) for chunk in chunks))
             drawing = [row for row, chunk in enumerate(chunks) if chunk.sampling is not None]
             columns["query_starts"] = [0, *ends]
+            host["query_starts"][len(ends) :], host["slots"][len(slots) :] = len(slots), -1
             columns["logit_rows"] = [ends[row] - 1 for row in drawing]
             for chunk, end in zip(chunks, ends, strict=True):
                 stop = end - (chunk.sampling is not None)
@@ -118,6 +119,14 @@ class StepInputs:
         names = ("token_ids", "positions", "slots", "page_table", "key_lengths")
         token_ids, positions, slots, page_table, lengths = (self._device[name][:sequences] for name in names)
         return Batch(token_ids, positions, slots, page_table, lengths, None, 1, None), self._draws(lengths)
+
+    def padded_views(self) -> tuple[Batch, Draws]:
+        """What was sent, for any step that fits, is no decode and scores no prompt."""
+        sent = self._device
+        names = ("token_ids", "positions", "slots", "page_table", "key_lengths", "query_starts")
+        token_ids, positions, slots, page_table, lengths, starts = (sent[name] for name in names)
+        batch = Batch(token_ids, positions, slots, page_table, lengths, starts, len(token_ids), sent["logit_rows"])
+        return batch, self._draws(sent["draw_positions"])
 
     def views(self, chunks: Sequence[Chunk]) -> tuple[Batch, Draws]:
         """What was sent for these chunks."""

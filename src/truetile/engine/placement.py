@@ -25,6 +25,7 @@ MIB, GIB = 2**20, 2**30
 _DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _REFERENCE_PAGE_SIZE = 16
+_GRAPHED_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)  # beyond these, the device is slower than the launching
 _SCORED_ROWS = 256  # how many prompt tokens get their log-probabilities in one step
 _SPLIT_WORKSPACE = 256 * MIB  # attention's partial results
 _GPU_CODE = 256 * MIB  # kernels and graphs, which lie outside torch's allocator
@@ -52,6 +53,11 @@ class Limits:
     def step_chunks(self) -> int:
         """The most chunks in a step. Each drafted token is one."""
         return ceil_power_of_two(min(max(self.max_batch, 1 + self.draft_tokens), self.chunk_tokens))
+
+    @property
+    def graphed_tokens(self) -> list[int]:
+        """The sizes that a short step with a prompt in it is padded to, so that it can replay a graph."""
+        return [size for size in _GRAPHED_TOKENS if size <= ceil_power_of_two(self.chunk_tokens)]
 
     @property
     def step_rows(self) -> int:
@@ -155,7 +161,8 @@ class Budget:
         scores = (12 * rows + logprobs.SCRATCH_BYTES * min(rows, logprobs.ROWS_AT_ONCE)) * config.vocabulary
         if self.device.type == "cpu":
             return activations + 4 * logits + scores + self.decoded_bytes
-        return 2 * (activations + _SPLIT_WORKSPACE + self.decoded_bytes) + 6 * logits + scores + _GPU_CODE
+        logits *= 6 + len(self.limits.graphed_tokens)
+        return 2 * (activations + _SPLIT_WORKSPACE + self.decoded_bytes) + logits + scores + _GPU_CODE
 
     @property
     def decoded_bytes(self) -> int:

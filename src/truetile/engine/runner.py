@@ -1,4 +1,4 @@
-"""Runs steps on the device: decodes by replaying a graph, and everything else launch by launch."""
+"""Runs steps on the device: decodes and short steps by replaying a graph, and everything else launch by launch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -35,7 +35,9 @@ class Runner:
         self.max_tokens = ceil_power_of_two(limits.chunk_tokens)
         self.width = ceil_div(context, cache.page_size)
         self.inputs = self._inputs(self.max_batch, self.max_tokens, self.max_rows)
-        self.graphs: dict[int, Graph] = {}  # by batch size
+        self.graphs: dict[int, Graph] = {}  # of decodes, by batch size
+        self.mixed_graphs: dict[int, Graph] = {}  # of other steps, by tokens
+        self.graphed_tokens = limits.graphed_tokens
         self.probe: Probe | None = None
 
     def run(self, chunks: Sequence[Chunk]) -> Outcome:
@@ -47,8 +49,15 @@ class Runner:
 
     def launch(self, chunks: Sequence[Chunk], last: Flight | None = None) -> Flight:
         """Start a step. If the `last` one has not landed, the tokens that it draws reach this one on the device."""
-        graph = self.graphs.get(ceil_power_of_two(len(chunks))) if is_decode(chunks) else None
-        return self._launch(chunks, last, graph)
+        return self._launch(chunks, last, self._graph_for(chunks))
+
+    def _graph_for(self, chunks: Sequence[Chunk]) -> Graph | None:
+        if is_decode(chunks):
+            return self.graphs.get(ceil_power_of_two(len(chunks)))
+        if any(chunk.scored for chunk in chunks):
+            return None
+        tokens = sum(len(chunk.token_ids) for chunk in chunks)
+        return next((self.mixed_graphs.get(size) for size in self.graphed_tokens if size >= tokens), None)
 
     def _launch(self, chunks: Sequence[Chunk], last: Flight | None, graph: Graph | None) -> Flight:
         drawn = None if last is None else last.tokens_on_device()
@@ -85,17 +94,19 @@ class Runner:
         self._wait()
 
     def record(self, recorder: Callable[[Work], Work], progress: Progress) -> None:
-        """Record a decode step for each batch size. The largest goes first, so that the rest reuse its memory."""
-        sizes = _powers_of_two(self.max_batch)[::-1]
-        for done, size in enumerate(sizes, 1):
-            inputs = self._inputs(size, size, size)
+        """Record a graph for each size of step. The largest goes first, so that the rest reuse its memory."""
+        wanted = [(True, size) for size in self.graphed_tokens[::-1]]
+        wanted += [(False, size) for size in _powers_of_two(self.max_batch)[::-1]]
+        for done, (mixed, size) in enumerate(wanted, 1):
+            sequences = min(size, self.max_batch)
+            inputs = self._inputs(sequences, size, sequences)
             inputs.send([])
-            batch, draws = inputs.decode_views(size)
+            batch, draws = inputs.padded_views() if mixed else inputs.decode_views(size)
             work = partial(self._forward, self.decoder, batch, draws)
             work()  # whatever an op sets up on first use must not happen within a capture
             self._wait()
-            self.graphs[size] = Graph(inputs, draws, recorder(work))
-            progress("recording graphs", done, len(sizes))
+            (self.mixed_graphs if mixed else self.graphs)[size] = Graph(inputs, draws, recorder(work))
+            progress("recording graphs", done, len(wanted))
 
     def _inputs(self, sequences: int, tokens: int, rows: int) -> StepInputs:
         return StepInputs(sequences, tokens, rows, self.width, self.cache.page_size, self.device)

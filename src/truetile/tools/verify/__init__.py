@@ -1,0 +1,1 @@
+"""`truetile verify`: the promise and the accuracy of one model, on this machine."""

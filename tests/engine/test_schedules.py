@@ -1,0 +1,217 @@
+"""Preemption, the prefix cache, drafts, running ahead and graphs change no token and leak no page."""
+
+import os
+import random
+from collections import defaultdict
+
+import pytest
+from tiny_models import random_tokens, with_graphs, write_tiny_model
+
+import truetile
+from truetile.engine.drafts import Lookup
+from truetile.engine.flight import Flight
+from truetile.engine.generation import Generation
+from truetile.engine.sampling import Sampling
+from truetile.errors import InputError
+from truetile.runtime.device import cpu_as
+
+pytestmark = pytest.mark.usefixtures("references")
+
+SEEDS = range(int(os.environ.get("TRUETILE_TEST_SCHEDULES", "6")))
+SAMPLINGS = [
+    Sampling(),
+    Sampling(logit_bias={7: 3.0, 9: 3.0}),  # it repeats itself, so lookups hit
+    Sampling(temperature=0.9, top_k=40, seed=3),
+    Sampling(temperature=1.0, min_p=0.1, seed=4),
+    Sampling(repetition_penalty=1.3, frequency_penalty=-0.4),
+]
+LOOPING = {"logit_bias": {7: 100}, "max_tokens": 40}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def load(folder):
+    return lambda **options: truetile.load(folder, device="cpu", **options)
+
+
+def finish(engine):
+    while engine.busy:
+        yield from engine.step()
+
+
+def assert_no_page_is_lost(engine):
+    cache, counters = engine._runner.cache, engine.counters()
+    assert (counters.running, counters.waiting, counters.free_pages) == (0, 0, counters.pages)
+    assert sorted([*cache._returned, *cache._idle]) == list(range(cache._issued))
+    assert sorted(cache._published.values()) == sorted(cache._keys) == sorted(cache._idle)
+
+
+def summary(updates):
+    """A reply's tokens, text and reason, and then all its log-probabilities."""
+    scores = [each for update in updates for each in (*(update.prompt_logprobs or ()), *(update.logprobs or ()))]
+    tokens = [token for update in updates for token in update.token_ids]
+    return (tokens, "".join(update.text for update in updates), updates[-1].finish_reason), [s.logprob for s in scores]
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    """Requests that share prefixes, each with its reply from an engine that does nothing else."""
+    draw, stem, found = random.Random(0), random_tokens(50), []
+    with cpu_as(None):
+        engine = truetile.load(folder, device="cpu", prefix_cache=False)
+        for index in range(15):
+            prompt = stem[: draw.choice((0, 16, 32, 50))] + random_tokens(draw.choice((1, 3, 16, 20)), index)
+            options = {"max_tokens": 0 if index == 8 else draw.randint(1, 36), "stop": draw.choice(((), "e", "(*"))}
+            options |= {"logprobs": draw.choice((None, 2)), "prompt_logprobs": None if index % 4 else 1}
+            engine.submit(prompt, SAMPLINGS[index % 5], **options)
+            found.append((prompt, SAMPLINGS[index % 5], options, summary(list(finish(engine)))))
+    return found
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_schedule_leaks_no_page_and_changes_no_token(folder, load, alone, poisoned, seed):
+    draw = random.Random(seed)
+    limits = {"max_batch": draw.choice((3, 8)), "chunk_tokens": draw.choice((9, 32, 64)), "cache_tokens": 160}
+    engine = load(**limits, draft=(None, "lookup", folder)[seed % 3], prefix_cache=seed % 6 != 3)
+    engine._loop.runs_ahead = seed % 4 != 2
+    if seed % 2:
+        with_graphs(engine)
+    arriving, expected, updates, cancelled = draw.choices(alone, k=30), {}, defaultdict(list), set()
+    while arriving or engine.busy:
+        while arriving and draw.random() < 0.4:
+            prompt, sampling, options, reply = arriving.pop()
+            expected[engine.submit(prompt, sampling, **options)] = reply
+        if expected and draw.random() < 0.08:
+            engine.cancel(request := draw.choice(list(expected)))
+            cancelled.add(request)
+        if (running := engine._scheduler.running) and draw.random() < 0.08:
+            engine._scheduler.preempt(draw.choice(running))
+        for update in engine.step():
+            assert update.request not in cancelled
+            updates[update.request].append(update)
+    assert_no_page_is_lost(engine)
+    assert updates.keys() | cancelled == expected.keys()
+    for request, received in updates.items():
+        (found, scores), (wanted, wanted_scores) = summary(received), expected[request]
+        if request in cancelled and found[2] is None:
+            wanted, wanted_scores = (
+                (wanted[0][: len(found[0])], wanted[1][: len(found[1])], None),
+                wanted_scores[: len(scores)],
+            )
+        assert found == wanted and scores == pytest.approx(wanted_scores, abs=1e-4)
+
+
+def test_the_youngest_is_preempted_when_pages_run_out(load):
+    prompts = [random_tokens(10, seed) for seed in range(3)]
+    engine = load(cache_tokens=96)
+    requests = [engine.submit(prompt, max_tokens=40, ignore_eos=True) for prompt in prompts]
+    updates = list(finish(engine))
+    assert [update.request for update in updates[:3]] == requests  # all start, though not all could end together
+    assert [update.request for update in updates if update.finish_reason] == requests
+    assert engine.counters().preemptions > 0
+    for request, whole in zip(requests, load().generate(prompts, max_tokens=40, ignore_eos=True), strict=True):
+        assert summary([update for update in updates if update.request is request])[0][0] == whole.token_ids
+    assert_no_page_is_lost(engine)
+
+
+def test_whole_pages_of_an_earlier_prompt_or_reply_are_reused(load):
+    engine, prompt = load(), random_tokens(40)
+
+    def reused(*prompts, **options):
+        requests = [engine.submit(each, max_tokens=1, **options) for each in prompts]
+        list(finish(engine))
+        return [request.cached_tokens for request in requests]
+
+    assert reused(prompt, prompt) == [0, 32]  # even within one step
+    assert reused(prompt[:32], prompt[:33], [*prompt[:16], 1, *prompt[17:]], prompt[16:]) == [16, 32, 16, 0]
+    assert reused(prompt, prompt_logprobs=0) == [0]
+    (reply,) = engine.generate([prompt], max_tokens=30, ignore_eos=True)
+    assert reused(prompt + reply.token_ids) == [64]
+    engine = load(prefix_cache=False)
+    assert reused(prompt) + reused(prompt) == [0, 0]
+
+
+def test_the_longest_unused_prefix_is_evicted_first_and_from_its_end(load):
+    engine, (old, new, other) = load(cache_tokens=96), (random_tokens(33, seed) for seed in range(3))
+    for prompt in (old, new, other):
+        engine.generate([prompt], max_tokens=1)
+    requests = [engine.submit(prompt, max_tokens=1) for prompt in (old, new)]
+    list(finish(engine))
+    assert [request.cached_tokens for request in requests] == [16, 16]
+
+
+def test_the_next_step_is_launched_before_this_one_is_read(load, monkeypatch):
+    engine, events = load(), []
+    expected = engine.generate([[1, 2, 3]], max_tokens=3)
+    engine._loop.runs_ahead = True
+    for owner, name in ((engine._runner, "launch"), (Flight, "land")):
+        plain = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, name=name, plain=plain: events.append(name) or plain(*a))
+    assert engine.generate([[1, 2, 3]], max_tokens=3) == expected
+    assert events == ["launch", "launch", "land", "launch", "land", "land"]
+
+
+def test_an_interrupted_step_loses_nothing(load, monkeypatch, poisoned):
+    engine, prompt = load(chunk_tokens=20), random_tokens(50)
+    engine._loop.runs_ahead = True
+    engine.submit(prompt, max_tokens=5, prompt_logprobs=0)
+    assert engine.step() == []
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(engine._runner, "launch", lambda *arguments: 1 / 0)
+        engine.step()
+    (tokens, _, _), scores = summary(list(finish(engine)))
+    (whole,) = load().generate([prompt], max_tokens=5, prompt_logprobs=0)
+    assert tokens == whole.token_ids and scores == pytest.approx([s.logprob for s in whole.prompt_logprobs], abs=1e-4)
+    assert_no_page_is_lost(engine)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "guess"),
+    [
+        ([1, 2, 3, 4, 5, 6, 7, 1, 2, 3], [4, 5, 6, 7]),
+        ([1, 2, 3, 4, 1, 2, 3, 5, 1, 2, 3], [5, 1, 2, 3]),  # the latest match
+        ([7, 8, 9, 1, 2, 3, 4, 1, 2, 3, 5, 7, 8, 9, 1, 2, 3], [4, 1, 2, 3]),  # unless an earlier one is longer
+        ([5, 5, 5, 5], [5, 5, 5, 5]),
+        ([1, 2, 9, 1, 2], []),
+        ([1], []),
+    ],
+)
+def test_a_lookup_continues_an_earlier_match(tokens, guess):
+    lookup, generation = Lookup(), Generation([], 0, 99, Sampling())
+    for token in tokens:
+        generation.token_ids.append(token)
+        found = lookup.propose({generation: 4})[generation]
+    assert found == guess == Lookup().propose({generation: 4})[generation]
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_right_drafts_save_steps(folder, load, runs_ahead):
+    for draft, options in (("lookup", LOOPING), (folder, {"temperature": 1.0, "max_tokens": 40, "ignore_eos": True})):
+        engine = load(draft=draft, max_batch=1)
+        engine._loop.runs_ahead = runs_ahead
+        if draft == folder:  # a model drafts perfectly for itself, and only its size says that it cannot pay
+            engine._scheduler.drafting.drafter.cost = 0.3
+        assert engine.generate([[1, 2, 3]], **options) == load().generate([[1, 2, 3]], **options)
+        counters = engine.counters()
+        assert counters.steps <= 12 and counters.accepted_tokens == counters.drafted_tokens == 40 - counters.steps
+
+
+def test_wrong_drafts_are_soon_rare_and_right_ones_come_back(load):
+    engine = load(draft="lookup")
+    drafter = engine._scheduler.drafting.drafter
+    drafter.propose = lambda wanted: {generation: [8] * count for generation, count in wanted.items()}
+    engine.generate([[1]], **LOOPING | {"max_tokens": 160})
+    wrong = engine.counters()
+    assert wrong.accepted_tokens == 0 and 0 < wrong.drafted_tokens <= 12
+    del drafter.propose
+    engine.generate([[1]], **LOOPING | {"max_tokens": 120})
+    assert engine.counters().steps - wrong.steps < 50
+
+
+def test_a_draft_model_needs_the_same_vocabulary(load, tmp_path):
+    with pytest.raises(InputError, match=r"^draft has another vocabulary"):
+        load(draft=write_tiny_model(tmp_path, vocab_size=270))
