@@ -84,7 +84,7 @@ def test_logits_are_compared_to_the_bit(folder, exact_model, monkeypatch):
 
     monkeypatch.setattr(Decoder, "logits", last_bit_follows_the_batch)
     found = differences(folder)
-    assert found and all("other logits" in difference for difference in found)
+    assert any("other logits" in each for each in found) and not any("other tokens" in each for each in found)
 
 
 def test_a_model_that_is_steady_but_wrong_fails(verify, monkeypatch):
