@@ -13,6 +13,7 @@ import typer
 from typer import Option
 
 import truetile
+from truetile.commands import bench, serve
 from truetile.commands.model_options import Model, ModelOptions, with_model_options
 from truetile.engine.sampling import Sampling
 from truetile.tools import console
@@ -43,18 +44,28 @@ def generate(
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.0,
     top_k: Annotated[int, Option(help="Draw from this many likeliest tokens. 0 is off.")] = 0,
     top_p: Annotated[float, Option(help="Draw from this share of the probability. 1 is off.")] = 1.0,
+    min_p: Annotated[float, Option(help="Drop tokens below this share of the likeliest's probability.")] = 0.0,
+    repetition_penalty: Annotated[float, Option(help="Scales down every token seen so far. 1 is off.")] = 1.0,
+    presence_penalty: Annotated[float, Option(help="Taken from the logit of each token in the reply.")] = 0.0,
+    frequency_penalty: Annotated[float, Option(help="The same, for each time that it came.")] = 0.0,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the reply before this. Repeatable.")] = None,
     seed: Annotated[int, Option(help="The same seed draws the same tokens.")] = 0,
     as_json: Annotated[bool, Option("--json", help="Print one JSON line a prompt, with token ids and a hash.")] = False,
 ) -> None:
     """Generate text from a model."""
-    sampling = Sampling(temperature, top_k, top_p, seed)  # refuses a bad value before anything is downloaded
+    # A bad value is refused here, before anything is downloaded.
+    sampling = Sampling(temperature, top_k, top_p, seed, min_p, repetition_penalty, presence_penalty, frequency_penalty)
     engine = options.load(model)
-    deltas = engine.stream(prompts, raw=raw, max_tokens=max_tokens, **asdict(sampling))
+    deltas = engine.stream(prompts, raw=raw, max_tokens=max_tokens, stop=stop or (), **asdict(sampling))
     print(engine.description, file=sys.stderr)
     if as_json:
         console.print_records(deltas)
     else:
         console.print_text(deltas, len(prompts))
+
+
+app.command()(serve.serve)
+app.add_typer(bench.app, name="bench")
 
 
 @app.command()

@@ -12,19 +12,23 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from truetile.checkpoints.folder import one_line
-from truetile.errors import CheckpointError
+from truetile.errors import CheckpointError, InputError
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source, self.special_tokens = source, special_tokens
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
-        """The text of a conversation, up to where the assistant's next turn starts. Messages are only ever data."""
+    def render(self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, Any] | None = None) -> str:
+        """The text of a conversation, up to where the assistant's next turn starts. Messages are only ever data.
+
+        `variables` are a template's own switches, such as `enable_thinking`.
+        """
+        given = dict(self.special_tokens, messages=messages, tools=None, documents=None, add_generation_prompt=True)
+        if taken := given.keys() & (variables or {}):
+            raise InputError(f"chat_template_kwargs cannot set {min(taken)}: leave it out")
         try:
-            return self._compiled.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True, **self.special_tokens
-            )
+            return self._compiled.render({**given, **(variables or {})})
         except Exception as error:  # a template can raise whatever Python can
             raise CheckpointError(
                 f"the chat template failed ({one_line(error)}): repair it, or skip it with raw=True (--raw)"

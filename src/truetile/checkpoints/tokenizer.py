@@ -1,7 +1,7 @@
 """Text to token ids and back."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -12,6 +12,12 @@ from truetile.errors import CheckpointError, InputError
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_LONG_TEXT = 4096
+
+# A byte-level vocabulary spells a visible byte as itself, and the others as the characters from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
+_BYTE_OF |= {chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)) - set(_VISIBLE)))}
 
 
 class Tokenizer:
@@ -26,18 +32,23 @@ class Tokenizer:
 
     def encode(self, text: str, *, raw: bool) -> list[int]:
         """The tokens of `text` as it stands if `raw`, and otherwise as a user's turn in a chat."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"a prompt is not valid Unicode at character {error.start}: pass it as UTF-8") from error
-        if raw:
-            return self._tokens(text, raw)
+        _expect_unicode(text)
+        return self._tokens(text, raw) if raw else self.encode_chat([{"role": "user", "content": text}])
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The tokens of a conversation, up to where the assistant's next turn starts."""
         if self.chat is None:
             raise InputError("this model has no chat template: pass raw=True (--raw) to continue the prompt as it is")
-        return self._tokens(self.chat.render([{"role": "user", "content": text}]), raw)
+        return self._tokens(self.chat.render(messages, variables), raw=False)
+
+    def encode_bare(self, text: str) -> list[int]:
+        """The tokens of `text`, with no start or end token added."""
+        return encoding_of(self.codec, text, special=False).ids
 
     def _tokens(self, text: str, raw: bool) -> list[int]:
-        encoding = self.codec.encode(text, add_special_tokens=raw)  # a template writes every special token itself
+        encoding = encoding_of(self.codec, text, special=raw)  # a template writes every special token itself
         token_ids = encoding.ids
         start_doubled = encoding.sequence_ids[:2] == [None, 0] and token_ids[0] == token_ids[1]
         return token_ids[1:] if start_doubled else token_ids
@@ -45,13 +56,31 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.codec.decode([token for token in token_ids if token not in self.unprinted])
 
+    def token_bytes(self, token: int) -> bytes | None:
+        """What a token stands for within a text, which may be part of a character. None if the vocabulary lacks it."""
+        spelling = self.codec.id_to_token(token)
+        if spelling is None:
+            return None
+        if token in self.unprinted:
+            return spelling.encode()
+        if _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(spelling[3:5])
+        alone = self.codec.decode([token])
+        if "\N{REPLACEMENT CHARACTER}" in alone and _BYTE_OF.keys() >= set(spelling):
+            return bytes(_BYTE_OF[character] for character in spelling)
+        return self.codec.decode([token, token])[len(alone) :].encode()  # a text's first token may lose a space
+
 
 class TextStream:
-    """Decodes a token at a time. The pieces join to exactly `Tokenizer.decode` of all the tokens."""
+    """Decodes a token at a time. The pieces join to exactly `Tokenizer.decode` of all the tokens.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    SentencePiece drops the space that starts a text. One that is `continuing` another keeps it.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, continuing: bool = False) -> None:
         self.tokenizer = tokenizer
-        self.shown: list[int] = []  # the last piece's tokens: a decoder may treat the start of a text differently
+        letter = tokenizer.codec.token_to_id("a") if continuing else None
+        self.shown = [] if letter is None else [letter]  # the last piece's tokens, which the next is decoded after
         self.held: list[int] = []
 
     def push(self, token: int) -> str:
@@ -90,6 +119,19 @@ def read_tokenizer(folder: Folder) -> Tokenizer:
         stop_tokens.append(end)
     source = _template_source(folder, settings)
     return Tokenizer(codec, ChatTemplate(source, special) if source else None, stop_tokens)
+
+
+def encoding_of(codec: tokenizers.Tokenizer, text: str, special: bool) -> tokenizers.Encoding:
+    if len(text) > _LONG_TEXT:  # only the batch call lets other threads run meanwhile
+        return codec.encode_batch([text], add_special_tokens=special)[0]
+    return codec.encode(text, add_special_tokens=special)
+
+
+def _expect_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"a prompt is not valid Unicode at character {error.start}: pass it as UTF-8") from error
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:

@@ -36,13 +36,16 @@ class ModelOptions:
     ] = None
     draft_tokens: Annotated[int | None, _option("The longest draft.", default="7")] = None
 
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
     def load(self, model: str, **defaults: Any) -> "Engine":
         """Load it, showing progress. `defaults` stand in for the flags that were not given."""
         from truetile.tools.named_models import load_named
 
-        given = {name: value for name, value in asdict(self).items() if value is not None}
         with console.showing_progress() as progress:
-            return load_named(model, progress=progress, **defaults | given)
+            return load_named(model, progress=progress, **defaults | self.given)
 
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:

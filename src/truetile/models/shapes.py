@@ -1,14 +1,35 @@
 """Random weights in the shapes of real models, for timing and testing with no download."""
 
+import re
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from truetile.errors import InputError
+from truetile.formats import synthetic
+from truetile.formats.weight import Weight
 from truetile.models.config import ModelConfig, describe
+from truetile.models.parts import EMBEDDING, HEAD, Part
 from truetile.models.weights import Weights, build_weights
 
+QUANTISATIONS = ("Q4_K_M", *synthetic.NAMES)
 SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3-0.6b": {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": True,
+        "dtype": "bfloat16",
+    },
     "qwen3-8b": {
         "model_type": "qwen3",
         "vocab_size": 151936,
@@ -49,7 +70,9 @@ def named_shape(name: str, **changes: Any) -> ModelConfig:
     return describe(SHAPES[name] | changes)
 
 
-def random_weights(config: ModelConfig, dtype: torch.dtype, device: torch.device, seed: int = 0) -> Weights:
+def random_weights(
+    config: ModelConfig, dtype: torch.dtype, device: torch.device, seed: int = 0, quantisation: str | None = None
+) -> Weights:
     """Made on the device. Each matrix keeps its input's scale, so activations stay finite at any depth."""
     generator = torch.Generator(device).manual_seed(seed)
 
@@ -59,4 +82,17 @@ def random_weights(config: ModelConfig, dtype: torch.dtype, device: torch.device
         else:
             place.normal_(1.0 if "norm" in name else 0.0, 0.1, generator=generator)
 
-    return build_weights(config, draw, dtype, device)
+    def pack(parts: Sequence[Part]) -> Weight:
+        name, rows, depth = parts[0].name, sum(part.taken[0] for part in parts), parts[0].shape[-1]
+        kind = _mixed_type(config, name) if quantisation == "Q4_K_M" else str(quantisation)
+        return synthetic.random_weight(kind, rows, depth, dtype, device, zlib.crc32(f"{seed} {name}".encode()))
+
+    return build_weights(config, draw, dtype, device, None if quantisation is None else pack)
+
+
+def _mixed_type(config: ModelConfig, name: str) -> str:
+    """Q4_K_M widens the head, and V and down in the outer eighths of the layers and in every third between."""
+    if (found := re.fullmatch(r"model\.layers\.(\d+)\..*\.(v|down)_proj\.weight", name)) is None:
+        return "Q6_K" if name == (EMBEDDING if config.tied_head else HEAD) else "Q4_K"
+    layer, first, last = int(found[1]), config.layers // 8, 7 * config.layers // 8
+    return "Q4_K" if layer in range(first, last) and (layer - first) % 3 < 2 else "Q6_K"

@@ -111,11 +111,20 @@ def load_weights(
 
 
 def build_weights(
-    config: ModelConfig, fill: Callable[[str, torch.Tensor], None], dtype: torch.dtype, device: torch.device
+    config: ModelConfig,
+    fill: Callable[[str, torch.Tensor], None],
+    dtype: torch.dtype,
+    device: torch.device,
+    pack: Callable[[Sequence[Part]], Weight] | None = None,
 ) -> Weights:
-    """Allocate plain weights, and have `fill` write the place of each of a checkpoint's tensors."""
+    """Allocate plain weights, and have `fill` write the place of each of a checkpoint's tensors.
+
+    Given `pack`, that makes every matrix but the routers instead, from the parts whose rows it stacks.
+    """
 
     def make(field: str, parts: Sequence[Part]) -> Any:
+        if pack is not None and len(parts[0].shape) > 1 and field != "router":
+            return side_by_side([pack([part]) for part in parts]) if field == "qkv" else pack(parts)
         whole = _plain(field, parts, lambda part, place: fill(part.name, place), dtype, device, config)
         return (whole,) if field == "qkv" else whole
 

@@ -12,7 +12,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from truetile.checkpoints.chat import ChatTemplate
 from truetile.checkpoints.gguf.file import GgufFile
 from truetile.checkpoints.gguf.words import WORD_RULES, WordRule
-from truetile.checkpoints.tokenizer import Tokenizer
+from truetile.checkpoints.tokenizer import Tokenizer, encoding_of
 from truetile.errors import CheckpointError, InputError, UnsupportedError
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes one
@@ -67,6 +67,10 @@ class GgufTokenizer(Tokenizer):
         self.unprinted |= hidden
 
     def _tokens(self, text: str, raw: bool) -> list[int]:
+        found = self.encode_bare(text)
+        return (found if found[:1] == self.start else self.start + found) + (self.end if raw else [])
+
+    def encode_bare(self, text: str) -> list[int]:
         pieces: list[str | int] = [text]
         for token, index in self.whole.items():  # the longest first, wherever it lies
             if token in text:
@@ -74,7 +78,7 @@ class GgufTokenizer(Tokenizer):
         found = []
         for piece in pieces:
             found += [piece] if isinstance(piece, int) else self.cut(piece) if piece else []
-        return (found if found[:1] == self.start else self.start + found) + (self.end if raw else [])
+        return found
 
     def _split(self, piece: str | int, token: str, index: int) -> list[str | int]:
         if isinstance(piece, int):
@@ -134,7 +138,7 @@ def _byte_pairs(
         for token in sorted(odd, key=len, reverse=True)
     ]
     codec.decoder = decoders.Sequence([*respellings, decoders.ByteLevel()])
-    return codec, lambda text: [index for index in codec.encode(text).ids if index < count]
+    return codec, lambda text: [index for index in encoding_of(codec, text, special=False).ids if index < count]
 
 
 def _sentence_piece(file: GgufFile, tokens: Sequence[str], ids: dict[str, int]) -> tuple[tokenizers.Tokenizer, Cutter]:

@@ -32,7 +32,7 @@ def write_report(folder: Path, page: Path) -> None:
         raise InputError(f"--results {folder} is not a folder: run from the repository's root")
     suites = {name: results.read(path) for name in NAMES if (path := folder / f"{name}.json").exists()}
     blocks = [method + MARK]
-    if _plot(suites, page.with_name(PLOT)):
+    if plot(suites, page.with_name(PLOT)):
         blocks.append(f"![Each workload's ratio to its fastest peer]({PLOT})")
     for name in NAMES:
         blocks += [f"## {name}", *(_section(suites[name]) if name in suites else ["Not measured."])]
@@ -117,7 +117,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def _plot(suites: Mapping[str, Results], path: Path) -> bool:
+def plot(suites: Mapping[str, Results], path: Path) -> bool:
     """One dot a workload, and a bar at each group's geometric mean. Returns whether there was anything to plot."""
     strips = {
         name if group == name else f"{name}: {group}": [row["ratio"] for row in rows]

@@ -73,6 +73,10 @@ def _verdict(target: str, bound: float, values: Sequence[float | None], statisti
     return {"target": target, "bound": bound, "state": state} | figures
 
 
+def path_of(folder: Path, suite: str, sweep: bool) -> Path:
+    return folder / f"{suite}{'-sweep' * sweep}.json"
+
+
 def read(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text())

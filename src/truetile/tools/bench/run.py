@@ -12,7 +12,7 @@ import torch
 
 from truetile.errors import InputError
 from truetile.tools.bench import console
-from truetile.tools.bench.results import ResultFile, Role, Row
+from truetile.tools.bench.results import ResultFile, Role, Row, path_of
 from truetile.tools.bench.suites import Suite
 from truetile.tools.bench.workers import Workers
 from truetile.tools.bench.workload import Workload
@@ -93,7 +93,7 @@ def _result_files(suites: Mapping[str, Suite], out: Path, sweep: bool) -> dict[s
     except OSError as error:
         raise InputError(f"--out {out} cannot be made a folder: {error.strerror}") from None
     return {
-        name: ResultFile(out / f"{name}{'-sweep' * sweep}.json", [workload.name for workload in suite.workloads])
+        name: ResultFile(path_of(out, name, sweep), [workload.name for workload in suite.workloads])
         for name, suite in suites.items()
     }
 

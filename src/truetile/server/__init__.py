@@ -1,0 +1,1 @@
+"""An HTTP server with the completion and chat endpoints of OpenAI's API."""
