@@ -20,6 +20,13 @@ from truetile.tools import console
 
 PROMPTS = ["a somewhat longer prompt", "b", "céad míle"]
 PROMPT_OPTIONS = [word for prompt in PROMPTS for word in ("--prompt", prompt)]
+PENALISED = {
+    "temperature": 1.0,
+    "min_p": 0.2,
+    "repetition_penalty": 0.5,
+    "presence_penalty": -1,
+    "frequency_penalty": 2,
+}
 
 pytestmark = pytest.mark.usefixtures("references")
 
@@ -51,7 +58,7 @@ def test_version(capsys):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"raw": True}, {"temperature": 1.5, "top_k": 20, "top_p": 0.7, "seed": -3}, {"max_tokens": 0}],
+    [{}, {"raw": True}, {"temperature": 1.5, "top_k": 20, "top_p": 0.7, "seed": -3}, {"max_tokens": 0}, PENALISED],
     ids=str,
 )
 def test_json_is_what_python_gives(model, generate, options):
@@ -62,6 +69,13 @@ def test_json_is_what_python_gives(model, generate, options):
     assert status == 0
     assert list(map(json.loads, out.splitlines())) == [{f: getattr(each, f) for f in fields} for each in completions]
     assert "loading" in err and "PyTorch references" in err
+
+
+def test_a_stop_string_cuts_the_text(generate):
+    _, whole, _ = generate("--prompt", "a", "--max-tokens", "30")
+    stop = next(character for character in whole[5:] if character.isalnum())
+    _, cut, _ = generate("--prompt", "a", "--max-tokens", "30", "--stop", "never", "--stop", stop)
+    assert cut == whole.partition(stop)[0] + "\n"
 
 
 def test_texts_come_whole_and_in_order(model, generate):

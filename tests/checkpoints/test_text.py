@@ -42,6 +42,18 @@ def test_streamed_pieces_join_to_the_whole_text(name):
         assert "".join(map(stream.push, token_ids)) + stream.rest() == codec.decode(token_ids)
 
 
+@pytest.mark.parametrize("name", CODECS)
+def test_the_bytes_of_tokens_join_to_their_text_within_another(name):
+    tokenizer = Tokenizer(CODECS[name], None, ())
+    if name == "byte level":
+        token_ids = tokenizer.encode(text := " a\n\x7f\xad日\ufffd😀", raw=True)
+    else:
+        pieces, text = ["▁a", "<0xC3>", "<0xA9>", "▁▁", "\ufffd", "é"], " aé  \ufffdé"
+        token_ids = list(map(tokenizer.codec.token_to_id, pieces))
+    assert b"".join(map(tokenizer.token_bytes, token_ids)) == text.encode()
+    assert tokenizer.token_bytes(9999) is None
+
+
 def test_a_character_is_streamed_as_soon_as_it_is_whole():
     tokenizer = Tokenizer(byte_tokenizer(), None, ())
     assert list(map(TextStream(tokenizer).push, tokenizer.encode("a日é", raw=True))) == ["a", "", "", "日", "", "é"]

@@ -7,10 +7,12 @@ import sys
 import time
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
 
+from truetile import cli
 from truetile.arch import lookup
 from truetile.errors import InputError
 from truetile.planning import Plan, Planner
@@ -164,6 +166,15 @@ def test_a_sweep_that_moves_a_bit_fails_and_has_its_own_file(tmp_path, capsys):
     assert "FAILED toy: warps=4 stages=1, on a: its bits differ" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("name", "start"), [("ratios.svg", b"<?xml"), ("ratios.png", b"\x89PNG")])
+def test_the_command_runs_a_suite_and_plots_it(tmp_path, monkeypatch, name, start):
+    monkeypatch.setattr("truetile.tools.bench.suites.load", lambda name: toy_suite(Toy("a"), Toy("b")))
+    monkeypatch.setattr("truetile.tools.bench.run.run", partial(run, device="cpu"))
+    assert cli.run(["bench", "op", "rope", "--out", str(tmp_path), "--only", "a", f"--plot={tmp_path / name}"]) == 0
+    assert results.read(tmp_path / "rope.json")["runs"][0]["command"] == "truetile bench op rope --only a"
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
 def test_nothing_starts_after_the_deadline(tmp_path, capsys):
     run({"rope": toy_suite(Toy("a"))}, tmp_path, command="", seconds=1e-9, device="cpu")
     assert "rope: 0 of 1 workloads" in capsys.readouterr().out
@@ -177,6 +188,7 @@ def test_bad_input_is_one_line(tmp_path, capsys):
         (["--shard", "4/4"], "--shard must be"),
         (["--seconds", "nan"], "--seconds must be"),
         (["--jobs", "0"], "--jobs must be"),
+        (["--plot", "ratios.txt"], "--plot must be"),
         (["--out", str(tmp_path)], "linear.json is not a result file"),
         (["--out", str(tmp_path / "linear.json")], "cannot be made a folder"),
     ):

@@ -34,13 +34,16 @@ def serve(
     with listen(host, port) as listener:  # before the model loads, so that a port in use is known at once
         engine = options.load(model)
         server = Server(engine, name, key=api_key, max_queue=max_queue, drain_seconds=drain_seconds)
-        gc.freeze()  # a collection that walked all of torch would stall every stream
         # uvicorn takes the signal over, and raises it again for this handler once it has drained.
         signal.signal(signal.SIGTERM, lambda number, frame: setattr(server, "should_exit", True))
         print(engine.description, file=sys.stderr)
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             print("warning: anyone who can reach this address can use the model: set --api-key", file=sys.stderr)
         print(f"serving {name} at {url_of(listener)}/v1", file=sys.stderr, flush=True)
-        server.run([listener])
+        gc.freeze()  # a collection that walked all of torch would stall every stream
+        try:
+            server.run([listener])
+        finally:
+            gc.unfreeze()
     if server.driver.died:
         raise DeviceError("the engine died while serving: its traceback is above")

@@ -101,7 +101,7 @@ class Order:
             limit=min(len(token_ids) + int(self.max_tokens), self.context),
             sampling=self.sampling,
             stop_tokens=frozenset() if tokenizer is None or self.ignore_eos else tokenizer.stop_tokens,
-            transcript=None if tokenizer is None else Transcript(tokenizer, self.stop),
+            transcript=None if tokenizer is None else Transcript(tokenizer, self.stop, continuing=self.raw),
             wants_logprobs=self.logprobs,
             wants_prompt_logprobs=self.prompt_logprobs,
         )

@@ -8,8 +8,8 @@ from truetile.checkpoints.tokenizer import TextStream, Tokenizer
 class Transcript:
     """Its pieces join to the decoded tokens, cut where the first stop string starts."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
-        self._stream, self._stops = TextStream(tokenizer), stops
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], continuing: bool = False) -> None:
+        self._stream, self._stops = TextStream(tokenizer, continuing), stops
         self._held = ""  # it may be the start of a stop string
 
     def push(self, token: int, last: bool) -> tuple[str, bool]:

@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError, from_json
 
+from truetile.engine.requests import MOST_TOP_TOKENS
 from truetile.server.errors import ApiError
 
 MOST_BYTES = 4 * 2**20
 MOST_CHOICES = 128
-MOST_LOGPROBS = 20
+MOST_BIASES = 1024
 
 # Features that we lack, with the values that ask for none of them. Clients send those by default.
 _UNUSED: dict[str, list[Any]] = {
@@ -29,7 +30,7 @@ _UNUSED: dict[str, list[Any]] = {
 ItemT = TypeVar("ItemT")
 Items = Annotated[list[ItemT], Field(fail_fast=True)]  # or a million wrong items would make a million errors
 Count = Annotated[int, Field(ge=0)]
-TopCount = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
+TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_TOKENS)]
 
 
 def _refusal(reason: str, field: str | None = None) -> PydanticCustomError:
@@ -93,6 +94,8 @@ class Generating(Addressed):
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _by_token_id(cls, biases: Any) -> Any:
+        if isinstance(biases, dict) and len(biases) > MOST_BIASES:
+            raise _refusal(f"has {len(biases):,} entries: give at most {MOST_BIASES:,}")
         if not isinstance(biases, dict) or not all(
             token.isdecimal() and len(token) < 10 and type(bias) in (int, float) for token, bias in biases.items()
         ):
