@@ -50,8 +50,9 @@ def _choices(
     if body.stop:
         _tokenizer(engine, "stop")
     seed = secrets.randbits(63) if body.seed is None else body.seed
+    values: dict[str, Any] = {field.name: getattr(body, field.name) for field in fields(Sampling)} | {"seed": seed}
     try:
-        first = Sampling(**{field.name: getattr(body, field.name) for field in fields(Sampling)} | {"seed": seed})
+        first = Sampling(**values)
     except InputError as error:
         raise blaming_a_field(error) from None
     samplings = [first, *(replace(first, seed=(seed + step + 2**63) % 2**64 - 2**63) for step in range(1, body.n))]
