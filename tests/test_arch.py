@@ -36,6 +36,7 @@ def test_an_unknown_chip_gets_the_least_of_its_family(name, family):
     assert not (chip.copy_engine or chip.gluon or chip.stream_hint)
     assert chip.shared_bytes == min(known.shared_bytes for known in CHIPS.values() if known.family is family)
     assert chip.is_rdna35 == (name == "gfx1150")
+    assert (chip.few_row_waves == CHIPS["gfx1151"].few_row_waves) == chip.is_rdna35
 
 
 @pytest.mark.parametrize("name", ["sm_75", "gfx803", "", "H100", "sm_90 ", "gfx"])

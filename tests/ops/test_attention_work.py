@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -207,6 +207,17 @@ def test_a_dense_masked_grid_covers_each_tile_once_with_long_ones_first(keys, la
     for pair in {tile[:2] for tile in tiles}:
         ends = [end for *place, end in order if tuple(place[:2]) == pair]
         assert len(ends) > 1 and ends == sorted(ends, reverse=True)
+
+
+def test_a_remapped_grid_keeps_each_heads_tiles_on_one_chiplet(launches, device):
+    q = torch.zeros((2, 70, 4, 64), dtype=DTYPE, device=device)
+    truetile.attention(q, q, q)
+    plan = replace(launches.plan, chiplets=8)
+    places = torch.zeros((8 * ceil_div(70, plan.tokens), 4), dtype=torch.int32, device=device)
+    arguments = places, launches.argument(Sizes), launches.traits, plan
+    launch(_locate_each, len(places), device, arch_of(device), Plan(warps=1), *arguments)
+    assert len(places) > 8
+    assert [len(places[chiplet::8, :2].unique(dim=0)) for chiplet in range(8)] == [1] * 8
 
 
 @triton.jit

@@ -5,10 +5,14 @@ from functools import partial
 
 import pytest
 import torch
+from attention_kit import interpreted
 from planned_calls import launches_of, questions_of
 
 import truetile
 from truetile.arch import CHIPS, lookup
+from truetile.ops.attention import softmax
+from truetile.planning import choosing
+from truetile.runtime.device import cpu_as
 from truetile.tools.explain.calls import Attention, Linear, Moe
 
 GFX1151, GFX1250 = CHIPS["gfx1151"], CHIPS["gfx1250"]
@@ -76,6 +80,31 @@ def test_one_kernel_serves_every_paged_call_aligned_or_not():
     assert [plans(call, arch)["attention"].page_aligned for call in calls] == [True, False] * 2
     launched = {tuple(kernel for kernel, *_ in launches_of(call, arch)) for call in calls}
     assert launched == {("list_work", "attend", "merge_segments")}
+
+
+def attend_on_rdna(cache, table, keys):
+    q, lengths = torch.ones(1, 1, 16, dtype=torch.bfloat16), torch.tensor([keys])
+    with cpu_as(lookup("gfx1151", 4)):
+        return truetile.paged_attention(q, torch.zeros_like(cache), cache, torch.tensor([table]), lengths)
+
+
+@interpreted
+def test_the_page_aligned_path_looks_a_page_up_once_a_tile():
+    """Forced onto pages of half a tile, it runs on into the next page in memory and never reads the second entry."""
+    cache = torch.tensor([0.0, 2.0, 8.0], dtype=torch.bfloat16).repeat_interleave(8 * 16).view(3, 8, 1, 16)
+    assert attend_on_rdna(cache, [0, 2], 16).unique().tolist() == [4.0]
+    with choosing(lambda op, problem, plan, _: replace(plan, page_aligned=True) if op == "attention" else plan):
+        assert attend_on_rdna(cache, [0, 2], 16).unique().tolist() == [1.0]
+
+
+@interpreted
+def test_the_page_aligned_path_masks_unused_values_as_it_loads_them(monkeypatch):
+    """A NaN that got through would be repaired by a second, careful pass, so the result alone cannot tell."""
+    steps, step = [], softmax.step
+    monkeypatch.setattr(softmax, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    cache = torch.ones(1, 16, 1, 16, dtype=torch.bfloat16)
+    cache[:, 13:] = float("nan")
+    assert attend_on_rdna(cache, [0], 13).unique().tolist() == [1.0] and len(steps) == 1
 
 
 @pytest.mark.parametrize("format", ["dense", "affine4"])

@@ -3,7 +3,9 @@
 import json
 import pkgutil
 import random
+import re
 from collections import Counter
+from functools import partial
 
 import pytest
 from planned_calls import launches_of, questions_of
@@ -11,16 +13,20 @@ from processes import output_of
 from tiny_models import write_tiny_model
 from tiny_quantised import MIXTURES, tiny_gguf, write_gguf, write_tiny_mlx
 
-import truetile
 from truetile import cli, ops, tables
 from truetile.arch import CHIPS, lookup
+from truetile.checkpoints.source import silent
+from truetile.engine.generation import Chunk
+from truetile.engine.placement import Limits
 from truetile.engine.sampling import Sampling
-from truetile.engine.scheduler import Chunk
 from truetile.formats import gguf, mlx, synthetic
+from truetile.formats.packed import Packed
+from truetile.models.shapes import SHAPES
 from truetile.planning import PLANNERS
-from truetile.tools.explain import formats, report, text
+from truetile.tools.explain import formats, model, report, text
 from truetile.tools.explain.call import parse
 from truetile.tools.explain.calls import CALLS, Attention, Embed, Linear, Moe, Norm, Rope, Sample
+from truetile.tools.named_models import load_named
 
 ROPE = "rope tokens=4096 q_heads=32 kv_heads=8 head_size=128"
 HEAD = "linear rows=1 columns=248320 depth=2048 format=affine4"
@@ -80,7 +86,7 @@ def random_calls(draw):
 def explained(calls):
     """As `questions_of` gives them, from the reports of some calls."""
     return [
-        (launch["planner"], launch["problem"], {name: v for name, v in launch["plan"].items() if name != "scheduled"})
+        (launch["planner"], launch["problem"], {name: v for name, v in launch["plan"].items() if name != "kernel"})
         for call in calls
         for launch in call["launches"] * call.get("count", 1)
     ]
@@ -126,22 +132,36 @@ def _mlx_mixture(folder):
     return folder / "mlx"
 
 
-def _segmented_gguf(folder):
+def _segmented_random(folder):
     """Q is wide enough to be one chain, and K and V are summed in segments, so Q is not joined to them."""
-    sizes = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 1, "head_dim": 512}
-    write_gguf(folder / "m.gguf", *tiny_gguf(folder / "twin", num_hidden_layers=1, **sizes))
-    return folder / "m.gguf"
+    return "random:small:Q4_K_M"
 
 
-@pytest.mark.parametrize("write", [_windowed, _mixed_gguf, _mlx_mixture, _segmented_gguf])
-def test_a_real_engine_plans_the_steps_that_are_explained(write, tmp_path):
+@pytest.mark.parametrize("write", [_windowed, _mixed_gguf, _mlx_mixture, _segmented_random])
+def test_a_real_engine_plans_the_steps_that_are_explained(write, tmp_path, monkeypatch):
+    sizes = {"num_attention_heads": 16, "num_key_value_heads": 1, "head_dim": 512, "hidden_size": 1024}
+    small = sizes | {"model_type": "qwen3", "vocab_size": 64, "intermediate_size": 256, "num_hidden_layers": 2}
+    monkeypatch.setitem(SHAPES, "small", small)
+    monkeypatch.setattr(Packed, "fill", lambda self, split: self)
     path, arch, loaded = str(write(tmp_path)), CHIPS["gfx1151"], []
-    launches_of(lambda: loaded.append(truetile.load(path, device="cpu", cache_tokens=48)), arch)
-    runner, steps = loaded[0]._runner, report.explain_model(path, ["tokens=40", "batch=3"], arch)["steps"]
-    pages = runner.cache.take(48)
-    for step, chunks in (("prefill", [[0] * 40]), ("decode", [[0]] * 3)):
-        asked = questions_of(lambda: runner.run([Chunk(ids, 0, pages, Sampling()) for ids in chunks]), arch)  # noqa: B023
-        assert Counter(map(json.dumps, explained(steps[step]["calls"]))) == Counter(map(json.dumps, recorded(asked)))
+    launches_of(lambda: loaded.append(load_named(path, device="cpu", cache_tokens=640)), arch)
+    runner = loaded[0]._runner
+    launches_of(lambda: runner.record(lambda work: work, silent), arch)  # as on a GPU, where short steps are padded
+    pages = runner.cache.take(runner.context)
+    for step, tokens, count in (("prefill", 40, 1), ("prefill", min(runner.context, 600), 1), ("decode", 1, 3)):
+        chunks = [Chunk([0] * tokens, 0, pages, Sampling())] * count
+        asked = questions_of(partial(runner.launch, chunks), arch)
+        said = report.explain_model(path, [f"tokens={runner.context if count > 1 else tokens}", "batch=3"], arch)
+        found = (explained(said["steps"][step]["calls"]), recorded(asked))
+        # The page table's width follows the cache's size, and no paged plan follows that.
+        ours, real = (Counter(re.sub(r'"keys": \d+', "", json.dumps(each)) for each in side) for side in found)
+        assert ours == real
+
+
+def test_the_engines_defaults_are_known():
+    limits = Limits()
+    assert (model.MAX_BATCH, model.CHUNK_TOKENS) == (limits.max_batch, limits.chunk_tokens)
+    assert list(model.GRAPHED_TOKENS) == limits.graphed_tokens
 
 
 def test_the_five_rules_show_in_json(explain):

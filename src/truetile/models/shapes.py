@@ -84,14 +84,16 @@ def random_weights(
 
     def pack(parts: Sequence[Part]) -> Weight:
         name, rows, depth = parts[0].name, sum(part.taken[0] for part in parts), parts[0].shape[-1]
-        kind = _mixed_type(config, name) if quantisation == "Q4_K_M" else str(quantisation)
+        kind = packed_type(config, str(quantisation), name)
         return synthetic.random_weight(kind, rows, depth, dtype, device, zlib.crc32(f"{seed} {name}".encode()))
 
     return build_weights(config, draw, dtype, device, None if quantisation is None else pack)
 
 
-def _mixed_type(config: ModelConfig, name: str) -> str:
+def packed_type(config: ModelConfig, quantisation: str, name: str) -> str:
     """Q4_K_M widens the head, and V and down in the outer eighths of the layers and in every third between."""
+    if quantisation != "Q4_K_M":
+        return quantisation
     if (found := re.fullmatch(r"model\.layers\.(\d+)\..*\.(v|down)_proj\.weight", name)) is None:
         return "Q6_K" if name == (EMBEDDING if config.tied_head else HEAD) else "Q4_K"
     layer, first, last = int(found[1]), config.layers // 8, 7 * config.layers // 8

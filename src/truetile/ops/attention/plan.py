@@ -218,9 +218,10 @@ def _loads_two_tiles(problem: Problem, plan: AttentionPlan, arch: Arch) -> bool:
 
 
 def _rounded(problem: Problem) -> list[Problem]:
-    """A page table's width says nothing of the real lengths, so one row serves a paged call at any depth."""
-    above, keys = ceil_power_of_two(problem.queries), 1 if problem.traits.paged else ceil_power_of_two(problem.keys)
-    near = replace(problem, sequences=ceil_power_of_two(problem.sequences), keys=keys)
+    """A page table says little of the real work: it is as wide as the context, and a prefill's rows may be empty."""
+    traits, above = problem.traits, ceil_power_of_two(problem.queries)
+    sequences = 1 if traits.paged and traits.ragged_queries else ceil_power_of_two(problem.sequences)
+    near = replace(problem, sequences=sequences, keys=1 if traits.paged else ceil_power_of_two(problem.keys))
     return [replace(near, queries=queries) for queries in (above, max(above // 2, 1))]
 
 

@@ -1,20 +1,23 @@
 """The calls that the decoder makes in one step of a model, from its config and the formats of its weights."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from truetile.arch import Arch
 from truetile.checkpoints.folder import read_json
 from truetile.checkpoints.locate import locate, open_located
-from truetile.checkpoints.source import Checkpoint, Progress, silent
+from truetile.checkpoints.source import Progress, silent
 from truetile.models.config import ModelConfig, describe
-from truetile.models.parts import Fields, all_fields
+from truetile.models.parts import Part, Present, all_fields
 from truetile.numerics import attention_numerics, packed_segment_depth
 from truetile.tools.explain.call import ELEMENT_BYTES, Call, choice
 from truetile.tools.explain.calls import Attention, Embed, Linear, Moe, Norm, Rope, Sample
 from truetile.tools.explain.formats import DENSE
+
+# The engine's defaults, whose own home needs torch. On a GPU, a short prefill is padded so that it can replay a graph.
+MAX_BATCH, CHUNK_TOKENS, GRAPHED_TOKENS = 64, 2048, (16, 32, 64, 128, 192, 256, 384, 512)
 
 # For each field of the weights, the format of each of its parts.
 Formats = Mapping[str, Sequence[str]]
@@ -32,12 +35,12 @@ class Model:
     outer: Formats
     layers: Sequence[Formats]
 
-    def step(self, arch: Arch, sequences: int, queries: int, keys: int) -> Counter[tuple[str, Call]]:
-        """How often each named call is made, in order, when each sequence runs `queries` tokens and draws one."""
-        return Counter(self._calls(arch, sequences, queries, keys))
+    def step(self, arch: Arch, sequences: int, queries: int, keys: int, tokens: int) -> Counter[tuple[str, Call]]:
+        """How often each named call is made, in order. A sequence runs up to `queries` tokens, and draws one."""
+        return Counter(self._calls(arch, sequences, queries, keys, tokens))
 
-    def _calls(self, arch: Arch, sequences: int, queries: int, keys: int) -> Iterator[tuple[str, Call]]:
-        config, dtype, rows = self.config, self.dtype, sequences * queries
+    def _calls(self, arch: Arch, sequences: int, queries: int, keys: int, rows: int) -> Iterator[tuple[str, Call]]:
+        config, dtype = self.config, self.dtype
         hidden, size = config.hidden, config.head_size
         heads: dict[str, Any] = {"q_heads": config.q_heads, "kv_heads": config.kv_heads, "head_size": size}
         paging: dict[str, Any] = {
@@ -91,29 +94,45 @@ class Model:
 
 def read_model(model: str, dtype: str = "", progress: Progress = silent) -> Model:
     """A plain model needs only its config.json. A quantised one needs its tensors' headers, and torch to read them."""
-    folder, gguf = locate(model, progress)
-    if gguf is None and (found := folder.find("config.json")) and not (config := describe(read_json(found))).packed:
-        groups = all_fields(config, lambda name: True)
-        outer, *layers = ({field: [DENSE] * len(parts) for field, parts in each.items()} for each in groups)
-    else:
-        config, (outer, *layers) = _as_stored(open_located(folder, gguf))
+    config, (outer, *layers) = _random(model) if model.startswith("random:") else _checkpoint(model, progress)
     return Model(config, dtype or ("float16" if config.stored_dtype == "float16" else "bfloat16"), outer, layers)
 
 
-def _as_stored(checkpoint: Checkpoint) -> tuple[ModelConfig, list[dict[str, list[str]]]]:
+def _checkpoint(model: str, progress: Progress) -> tuple[ModelConfig, list[Formats]]:
+    folder, gguf = locate(model, progress)
+    if gguf is None and (found := folder.find("config.json")) and not (config := describe(read_json(found))).packed:
+        return config, _formats(config, lambda field, part: DENSE)
     from truetile.models.weights import as_stored
 
+    checkpoint = open_located(folder, gguf)
     config, tensors = describe(checkpoint.config()), checkpoint.tensors()
+
+    def stored(field: str, part: Part) -> str:
+        packing: Any = tensors.find(part.name, part.shape).packing
+        if packing is None:
+            return DENSE
+        return packing.type_name.lower() if gguf else f"affine{packing.bits}_g{packing.group_size}"
+
     config = as_stored(config, tensors)
-
-    def formats(fields: Fields) -> dict[str, list[str]]:
-        found = {field: [tensors.find(part.name, part.shape) for part in parts] for field, parts in fields.items()}
-        return {field: [_name_of(each.packing) for each in parts] for field, parts in found.items()}
-
-    return config, list(map(formats, all_fields(config, tensors.__contains__)))
+    return config, _formats(config, stored, tensors.__contains__)
 
 
-def _name_of(packing: Any) -> str:
-    if packing is None:
-        return DENSE
-    return packing.type_name.lower() if hasattr(packing, "type_name") else f"affine{packing.bits}_g{packing.group_size}"
+def _random(model: str) -> tuple[ModelConfig, list[Formats]]:
+    from truetile.models.shapes import packed_type
+    from truetile.tools.named_models import random_shape
+
+    config, quantisation = random_shape(model)
+
+    def drawn(field: str, part: Part) -> str:
+        if quantisation is None or field == "router":
+            return DENSE
+        return packed_type(config, quantisation, part.name).lower().replace("mlx", "affine")
+
+    return config, _formats(config, drawn)
+
+
+def _formats(
+    config: ModelConfig, of: Callable[[str, Part], str], present: Present = lambda name: True
+) -> list[Formats]:
+    groups = all_fields(config, present)
+    return [{field: [of(field, part) for part in parts] for field, parts in each.items()} for each in groups]

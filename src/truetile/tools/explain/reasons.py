@@ -4,13 +4,25 @@ from typing import Any
 
 from truetile.arch import Arch
 from truetile.ops.attention import plan as attention
-from truetile.ops.linear.tiles import MatmulPlan, Scheduled, Unpacking
+from truetile.ops.linear.tiles import MatmulPlan, Scheduled, Streamed, Unpacking
 from truetile.ops.moe.plan import Grouping
 from truetile.ops.rope import plan as rope
 from truetile.planning import Plan, ceil_div
 from truetile.tools.explain.call import Question
 
 _UNDECIDED = "the rule has no ground to prefer it, and `truetile tune` times it"
+_KERNEL_FAULTS: dict[type, str] = {
+    MatmulPlan: "waits for each product before it decodes more weights",
+    Scheduled: "needs many rows and a full chip",
+    Streamed: "is for few rows",
+}
+
+
+def kernel_of(plan: Plan) -> str | None:
+    """Which of the matmul's kernels a plan is for."""
+    if not isinstance(plan, MatmulPlan | Unpacking):
+        return None
+    return "portable" if type(plan) is MatmulPlan else type(plan).__name__.lower()
 
 
 def why_lost(question: Question, plan: Any, winner: Any, arch: Arch) -> str:
@@ -50,10 +62,8 @@ def _matmul(problem: Any, plan: Plan, winner: Plan, arch: Arch) -> str | None:
         return f"it decodes each weight {ceil_div(problem.rows, plan.row_tile):,} times, once for each row tile"
     programs, winners = plan.programs(problem), winner.programs(problem)
     launched = f"{programs:,} x {plan.warps} waves against {winners:,} x {winner.warps}"
-    if isinstance(plan, Scheduled) != isinstance(winner, Scheduled):
-        if isinstance(winner, Scheduled):
-            return "the portable kernel cannot decode while it multiplies"
-        return f"the scheduled kernel needs many rows and a full chip: {launched}"
+    if kernel_of(plan) != kernel_of(winner):
+        return f"the {kernel_of(plan)} kernel {_KERNEL_FAULTS.get(type(plan), 'does not suit')}: {launched}"
     if plan.split != winner.split:
         cost = "a split writes partial sums" if plan.split else "folding the segments leaves less to run at once"
         return f"{cost}: {launched}"

@@ -8,10 +8,10 @@ from truetile import tables
 from truetile.arch import Arch, as_compiled_by, lookup
 from truetile.checkpoints.source import Progress, silent
 from truetile.errors import DeviceError, InputError
-from truetile.ops.linear.tiles import Scheduled
+from truetile.planning import ceil_power_of_two
 from truetile.tools.explain.call import Call, Question, count, parse
-from truetile.tools.explain.model import Loading, read_model
-from truetile.tools.explain.reasons import ruled_out, why_lost
+from truetile.tools.explain.model import CHUNK_TOKENS, GRAPHED_TOKENS, MAX_BATCH, Loading, read_model
+from truetile.tools.explain.reasons import kernel_of, ruled_out, why_lost
 
 FORMAT = 1
 _TRITONS = ((3, 9), (3, 8))  # the first that can compile for a chip is assumed, if the installed one cannot
@@ -23,7 +23,7 @@ Report = dict[str, Any]
 class Steps(Loading):
     """The two steps of a model that are explained."""
 
-    tokens: int = count(512, least=2, most=65536)  # of the prefill's one prompt
+    tokens: int = count(CHUNK_TOKENS, least=2, most=65536)  # of the prefill's one prompt
     batch: int = count(1, most=4096)  # of the decode
 
 
@@ -70,10 +70,12 @@ def explain_model(name: str, words: Sequence[str], arch: Arch, progress: Progres
     asked = parse(Steps, "a model", words)
     model, steps = read_model(name, asked.dtype, progress), {}
     tokens = min(asked.tokens, model.config.context)
-    for step, sequences, queries in (("prefill", 1, tokens), ("decode", asked.batch, 1)):
-        counted = model.step(arch, sequences, queries, tokens).items()
+    padded, batch = next((size for size in GRAPHED_TOKENS if size >= tokens), 0), ceil_power_of_two(asked.batch)
+    prefill = (min(padded, MAX_BATCH), padded, padded) if padded else (1, tokens, tokens)
+    for step, (sequences, queries, rows) in (("prefill", prefill), ("decode", (batch, 1, batch))):
+        counted = model.step(arch, sequences, queries, max(tokens, queries), rows).items()
         calls = [{"name": name, "count": times} | explain_call(call, arch) for (name, call), times in counted]
-        steps[step] = {"sequences": sequences, "tokens": sequences * queries, "calls": calls}
+        steps[step] = {"sequences": sequences, "tokens": rows, "calls": calls}
     return {"model": name, "dtype": model.dtype, "steps": steps}
 
 
@@ -94,4 +96,4 @@ def _launch(question: Question, arch: Arch) -> Report:
 
 
 def _fields(plan: Any) -> Report:
-    return tables.record(plan) | ({"scheduled": True} if isinstance(plan, Scheduled) else {})
+    return ({"kernel": kernel} if (kernel := kernel_of(plan)) else {}) | tables.record(plan)

@@ -39,7 +39,7 @@ def _call(report: Report) -> Iterator[str]:
 
 def _model(report: Report) -> Iterator[str]:
     for name, step in report["steps"].items():
-        yield f"\n{name}: sequences={step['sequences']} tokens={step['tokens']}"
+        yield f"\n{name}, with any padding: sequences={step['sequences']} tokens={step['tokens']}"
         for call in step["calls"]:
             yield f"  {call['name']}, {call['count']} a step: {call['call']}"
             for launch in call["launches"]:
@@ -52,6 +52,4 @@ def _model(report: Report) -> Iterator[str]:
 def _spelled(plan: Report, beside: Report | None = None) -> str:
     """The fields that are set, or those that differ from another plan's."""
     changed = {name: value for name, value in plan.items() if (value or None) != ((beside or {}).get(name) or None)}
-    if beside and beside.get("scheduled") and "scheduled" not in plan:
-        changed["scheduled"] = False
     return " ".join(f"{name}={str(value).lower() or 'none'}" for name, value in changed.items())

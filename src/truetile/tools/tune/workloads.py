@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 
 from truetile.arch import Arch
-from truetile.engine.placement import Limits
 from truetile.tools.bench import suites
 from truetile.tools.bench.contest import Contest
 from truetile.tools.explain.call import Call
 from truetile.tools.explain.calls import Embed, Norm, Sample
-from truetile.tools.explain.model import Model
+from truetile.tools.explain.model import CHUNK_TOKENS, MAX_BATCH, Model
 from truetile.tools.tune.made import Made
 
 _SUITES = {
@@ -40,11 +39,11 @@ def of_ops(ops: Iterable[str]) -> list[Contest]:
 
 def of_model(model: Model, arch: Arch) -> list[Contest]:
     """Decodes come first, since they matter most. Each step runs at two depths, as one plan must serve both."""
-    decodes = [(2**power, 1) for power in range(Limits.max_batch.bit_length())]
-    prefills = [(1, 2**power) for power in range(1, Limits.chunk_tokens.bit_length())]
+    decodes = [(2**power, 1) for power in range(MAX_BATCH.bit_length())]
+    prefills = [(1, 2**power) for power in range(1, CHUNK_TOKENS.bit_length())]
     calls: dict[Call, None] = {}
     for sequences, queries in decodes + prefills:
         for depth in (_SHALLOW, min(_DEEP, _MOST_CACHED // sequences)):
             keys = max(min(depth, model.config.context), queries)
-            calls |= dict.fromkeys(call for _, call in model.step(arch, sequences, queries, keys))
+            calls |= dict.fromkeys(call for _, call in model.step(arch, sequences, queries, keys, sequences * queries))
     return list(map(Made, calls))
