@@ -63,7 +63,7 @@ def _matmul(problem: Any, plan: Plan, winner: Plan, arch: Arch) -> str | None:
     programs, winners = plan.programs(problem), winner.programs(problem)
     launched = f"{programs:,} x {plan.warps} waves against {winners:,} x {winner.warps}"
     if kernel_of(plan) != kernel_of(winner):
-        return f"the {kernel_of(plan)} kernel {_KERNEL_FAULTS.get(type(plan), 'does not suit')}: {launched}"
+        return f"the {kernel_of(plan)} kernel {_KERNEL_FAULTS.get(type(plan), 'does not suit')}"
     if plan.split != winner.split:
         cost = "a split writes partial sums" if plan.split else "folding the segments leaves less to run at once"
         return f"{cost}: {launched}"
