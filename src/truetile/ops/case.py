@@ -1,6 +1,6 @@
 """A case is one call of an op with its right answer. Each op's `cases.py` lists its own in `CASES`.
 
-The same cases are run against float64, under every candidate plan, and through the compiler for each chip.
+`truetile check` and the tests put each through the gates of docs/check.md.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,18 +10,28 @@ import torch
 
 
 @dataclass(frozen=True)
+class Part:
+    """Some of a trial's rows or sequences as a call of their own, which must give them the same bits."""
+
+    run: Callable[[], Sequence[torch.Tensor]]
+    rows: slice  # where they lie in the first axis of the trial's outputs. Only as many outputs as `run` gives count
+
+
+@dataclass(frozen=True)
 class Trial:
     """A case with its inputs made."""
 
     run: Callable[[], Sequence[torch.Tensor]]  # can be repeated: an in-place op works on a fresh copy
     exact: Callable[[], Sequence[torch.Tensor]]  # the same outputs, by the reference in float64
     tolerance: float  # of each output's error norm over its norm; 0 asks for equality
+    part: Part | None = None
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     build: Callable[[torch.device], Trial]
+    aligned: bool = True  # the compiler can prove its rows aligned, and so must load them as vectors
 
 
 # One rounding costs about 0.4 of a type's epsilon in this norm. These leave room for two or three.
@@ -37,6 +47,10 @@ class Draw:
 
     def normal(self, *shape: int, dtype: torch.dtype, scale: float = 1.0) -> torch.Tensor:
         return (torch.randn(shape, generator=self.generator) * scale).to(self.device, dtype)
+
+    def padded(self, rows: int, width: int, dtype: torch.dtype, scale: float = 1.0) -> torch.Tensor:
+        """A matrix with unused elements between its rows, which are as well aligned as they would be without."""
+        return torch.nn.functional.pad(self.normal(rows, width, dtype=dtype, scale=scale), (0, 16))[:, :width]
 
     def integers(self, stop: int, *shape: int) -> torch.Tensor:
         return torch.randint(stop, shape, generator=self.generator, dtype=torch.int32).to(self.device)

@@ -1,9 +1,9 @@
 """The one place where a kernel is launched, so that every launch gets the options that keep its bits."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,10 @@ if INTERPRETING:
 diverted: ContextVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], None] | None] = ContextVar(
     "diverted", default=None
 )
+# Set while launches are watched. It gets the kernel, its arguments, and a function that launches it on any arguments.
+_watcher: ContextVar[Callable[[Any, tuple[Any, ...], Callable[..., None]], None] | None] = ContextVar(
+    "watcher", default=None
+)
 
 
 def launch(
@@ -35,6 +39,10 @@ def launch(
     of it has finished, so each calls `primitives.await_inputs()` before it touches memory.
     """
     if programs == 0:
+        return
+    if (watcher := _watcher.get()) is not None:
+        with watching(None):
+            watcher(kernel, arguments, partial(launch, kernel, programs, device, arch, plan, **options))
         return
     arguments = tuple(_constant(value) if _is_record(value) else value for value in arguments)
     options |= {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": False}
@@ -55,6 +63,16 @@ def launch(
                 kernel.run(*arguments, grid=(programs,), warmup=False, **options)
             finally:
                 _allocation._allocator.reset(token)
+
+
+@contextlib.contextmanager
+def watching(watcher: Callable[[Any, tuple[Any, ...], Callable[..., None]], None] | None) -> Iterator[None]:
+    """Hand each launch within the block to `watcher`, which may make it on other memory, or not at all."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 class _Constant(str):

@@ -21,7 +21,7 @@ from truetile.ops.case import Case
 from truetile.ops.registry import all_cases, under_each_plan
 from truetile.runtime.compiling import compiling_for
 from truetile.runtime.launch import diverted
-from truetile.tools.assembly import faults, usage
+from truetile.tools.check.assembly import faults, usage
 
 DEFAULT_CHIPS = ("gfx942", "gfx1151", "gfx1201", "sm_90")
 

@@ -1,13 +1,14 @@
 """Attention's cases. Outputs are float32, so that plans are compared before the last rounding."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 import torch
 
 from truetile.ops.attention.api import attention, paged_attention, ragged_attention
-from truetile.ops.case import TOLERANCE, Case, Draw, Trial
+from truetile.ops.case import TOLERANCE, Case, Draw, Part, Trial
 from truetile.planning import ceil_div
 from truetile.runtime.device import cpu_as
 
@@ -19,7 +20,8 @@ def trial_of(op: Callable[..., Any], *tensors: torch.Tensor, **options: Any) -> 
     q, _, v = tensors[:3]
 
     def run() -> Sequence[torch.Tensor]:
-        out = torch.zeros((*q.shape[:-1], v.shape[-1]), device=q.device)
+        fresh = torch.zeros if "query_lengths" in options else torch.empty  # padded queries' rows are left alone
+        out = fresh((*q.shape[:-1], v.shape[-1]), device=q.device)
         return op(*tensors, **options, return_lse=True, out=out)
 
     def widened(value: Any) -> Any:
@@ -31,6 +33,11 @@ def trial_of(op: Callable[..., Any], *tensors: torch.Tensor, **options: Any) -> 
             return op(*map(widened, tensors), **on_cpu, return_lse=True)
 
     return Trial(run, exact, TOLERANCE[q.dtype])
+
+
+def _with_part(trial: Trial, alone: Trial, rows: slice) -> Trial:
+    """Only the output is compared, since the log-sum-exp has its tokens on another axis."""
+    return replace(trial, part=Part(lambda: alone.run()[:1], rows))
 
 
 def qkv(
@@ -65,7 +72,12 @@ def paged_inputs(
 def _dense(
     heads: Heads, dtype: torch.dtype, queries: int, keys: int, **options: Any
 ) -> Callable[[torch.device], Trial]:
-    return lambda device: trial_of(attention, *qkv(Draw(device), heads, dtype, [2, queries], [2, keys]), **options)
+    def build(device: torch.device) -> Trial:
+        tensors = qkv(Draw(device), heads, dtype, [2, queries], [2, keys])
+        second = trial_of(attention, *(tensor[1:] for tensor in tensors), **options)
+        return _with_part(trial_of(attention, *tensors, **options), second, slice(1, None))
+
+    return build
 
 
 def _paged(
@@ -73,7 +85,13 @@ def _paged(
 ) -> Callable[[torch.device], Trial]:
     def build(device: torch.device) -> Trial:
         inputs = paged_inputs(Draw(device), heads, dtype, page_size, queries, keys)
-        return trial_of(paged_attention, *inputs, max_queries=max(queries), **options)
+        trial = trial_of(paged_attention, *inputs, max_queries=max(queries), **options)
+        if len(queries) == 1:
+            return trial
+        # The last query of the second sequence, as a decode step of its own.
+        (q, k, v, table, lengths, _), last = inputs, slice(sum(queries[:2]) - 1, sum(queries[:2]))
+        alone = (q[last], k, v, table[1:2], lengths[1:2].clone(), starts([1], device))
+        return _with_part(trial, trial_of(paged_attention, *alone, max_queries=1, **options), last)
 
     return build
 
@@ -81,6 +99,8 @@ def _paged(
 def _padded_head_major(device: torch.device) -> Trial:
     tensors = qkv(Draw(device), (2, 2, 72, 72), torch.float16, [3, 70], [3, 150])
     lengths = {"query_lengths": integers([70, 0, 9], device), "key_lengths": integers([131, 20, 4], device)}
+    for tensor, name in zip(tensors, ("query_lengths", "key_lengths", "key_lengths"), strict=True):
+        tensor[torch.arange(tensor.shape[1], device=device) >= lengths[name][:, None]] = torch.nan
     head_major = (tensor.transpose(1, 2).contiguous() for tensor in tensors)
     return trial_of(attention, *head_major, layout="bhsd", causal="top_left", **lengths)
 
@@ -119,6 +139,7 @@ CASES = [
     Case("ragged", _ragged),
     Case("paged-decode", _paged((8, 2, 128, 128), torch.bfloat16, 16, [1, 1, 1, 1], [5, 1300, 17, 0])),
     Case("paged-mixed", _paged((3, 1, 64, 64), torch.bfloat16, 128, [150, 1, 4], [270, 900, 131])),
+    Case("paged-prefill-128", _paged((4, 1, 128, 128), torch.bfloat16, 16, [40], [150])),
     Case("paged-window-odd-pages", _paged((7, 1, 96, 96), torch.float16, 5, [1, 20], [420, 50], window=200)),
     Case("paged-fp8", _fp8_cache),
     Case("paged-float32", _paged((2, 1, 40, 40), torch.float32, 16, [1, 20], [150, 30])),

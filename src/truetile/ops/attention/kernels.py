@@ -45,7 +45,10 @@ def attend(
         token, head, live = rows
         batch = item.sequence * 0 if TRAITS.ragged_queries else item.sequence
         pointers = row_pointers(q, batch, item.first_query + token, head, TRAITS)
-        queries = _load_rows(pointers, q.column, live, TRAITS.head_size, TRAITS.head_width, "", "")
+        if PLAN.head_step > 0:
+            queries = (pointers, q.column)
+        else:
+            queries = _load_rows(pointers, q.column, live, TRAITS.head_size, TRAITS.head_width, "", "")
 
         total = _sweep(queries, rows, item, keys, extras, scale, sizes, TRAITS, PLAN, False)
         # A hidden key has weight 0, and 0 x NaN is NaN. That is rare, so it is mended here and costs the loop nothing.
@@ -63,7 +66,7 @@ def attend(
 
 @triton.jit
 def _sweep(
-    queries: tl.tensor,
+    queries: Any,
     rows: Places,
     item: Item,
     keys: Keys,
@@ -74,7 +77,10 @@ def _sweep(
     PLAN: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> Row:
-    """Run over the item's keys. CAREFUL confines a value that is not finite to the rows that see it."""
+    """Run over the item's keys. CAREFUL confines a value that is not finite to the rows that see it.
+
+    Under a plan with a head step, `queries` is their rows' pointers and the stride of a column.
+    """
     TILE: tl.constexpr = TRAITS.numerics.key_tile
     top, lanes, values = _empty(PLAN.rows, TRAITS.numerics.lanes, TRAITS.value_width)
     if TRAITS.segmented:
@@ -86,20 +92,25 @@ def _sweep(
     open_begin = item.position + item.queries - 1 - sizes.left if TRAITS.left else 0
     open_end = tl.minimum(item.position + sizes.right + 1, item.end) if TRAITS.right else item.end
 
-    for start in tl.range(item.begin // TILE * TILE, item.end, TILE, num_stages=1 if CAREFUL else PLAN.stages):
+    STAGES: tl.constexpr = 1 if CAREFUL else PLAN.stages
+    for start in tl.range(
+        item.begin // TILE * TILE, item.end, TILE, num_stages=STAGES, disable_licm=PLAN.head_step > 0
+    ):
         if TRAITS.segmented:
             if start >= bound:
                 total = softmax.merge(total, softmax.close(top, lanes, values, as_is), scale, as_is)
                 top, lanes, values = _empty(PLAN.rows, TRAITS.numerics.lanes, TRAITS.value_width)
                 bound = next_bound(start, TRAITS)
         positions = start + tl.arange(0, TILE)
-        if PLAN.pipeline == "descriptors":
-            k, v = k_blocks.load([start, 0]), v_blocks.load([start, 0])
+        if PLAN.head_step > 0:
+            scores, v = _score_in_steps(queries, rows.live, keys, item, start, sizes, TRAITS, PLAN)
         else:
-            k, v = _load_tile(keys, item, start, sizes, TRAITS, PLAN)
-        k, v = _as_type(k, queries.dtype), _as_type(v, queries.dtype)
-
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+            if PLAN.pipeline == "descriptors":
+                k, v = k_blocks.load([start, 0]), v_blocks.load([start, 0])
+            else:
+                k, v = _load_tile(keys, item, start, sizes, TRAITS, PLAN)
+            k, v = _as_type(k, queries.dtype), _as_type(v, queries.dtype)
+            scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
         if CAREFUL:
             finite = tl.abs(v.to(tl.float32)) < float("inf")
             scores = tl.where(tl.min(finite.to(tl.int32), 1)[None, :] > 0, scores, float("nan"))
@@ -140,7 +151,7 @@ def _load_rows(
     EVICTION: tl.constexpr,
 ) -> tl.tensor:
     columns = tl.arange(0, WIDTH)[None, :]
-    mask = live[:, None] if SIZE == WIDTH else live[:, None] & (columns < SIZE)
+    mask = live[:, None] if SIZE >= WIDTH else live[:, None] & (columns < SIZE)
     pointers = pointers[:, None] + columns.to(tl.int64) * stride
     return tl.load(pointers, mask, 0.0, cache_modifier=MODIFIER, eviction_policy=EVICTION)
 
@@ -149,7 +160,50 @@ def _load_rows(
 def _load_tile(
     keys: Keys, item: Item, start: tl.tensor, sizes: Sizes, TRAITS: tl.constexpr, PLAN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """K and V for one tile. What lies outside the item's keys, or in a page that the cache lacks, reads as zero."""
+    """K and V for one tile."""
+    k_rows, v_rows, live = _tile_rows(keys, item, start, sizes, TRAITS, PLAN)
+    MODIFIER: tl.constexpr = PLAN.cache_modifier
+    EVICTION: tl.constexpr = PLAN.eviction_policy
+    return (
+        _load_rows(k_rows, keys.k.column, live, TRAITS.head_size, TRAITS.head_width, MODIFIER, EVICTION),
+        _load_rows(v_rows, keys.v.column, live, TRAITS.value_size, TRAITS.value_width, MODIFIER, EVICTION),
+    )
+
+
+@triton.jit
+def _score_in_steps(
+    queries: tl.tuple,
+    asking: tl.tensor,
+    keys: Keys,
+    item: Item,
+    start: tl.tensor,
+    sizes: Sizes,
+    TRAITS: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's scores and V, for heads too wide for the registers. The steps form the same chain as one product."""
+    STEP: tl.constexpr = PLAN.head_step
+    MODIFIER: tl.constexpr = PLAN.cache_modifier
+    EVICTION: tl.constexpr = PLAN.eviction_policy
+    q_rows, q_column = queries
+    k_rows, v_rows, live = _tile_rows(keys, item, start, sizes, TRAITS, PLAN)
+    scores = tl.zeros((PLAN.rows, TRAITS.numerics.key_tile), tl.float32)
+    for first in tl.static_range(0, TRAITS.head_width, STEP):
+        on = tl.full((), first, tl.int64)
+        q = _load_rows(q_rows + on * q_column, q_column, asking, TRAITS.head_size - first, STEP, "", "")
+        k = _load_rows(
+            k_rows + on * keys.k.column, keys.k.column, live, TRAITS.head_size - first, STEP, MODIFIER, EVICTION
+        )
+        scores = tl.dot(q, tl.trans(_as_type(k, q.dtype)), scores, input_precision="ieee")
+    v = _load_rows(v_rows, keys.v.column, live, TRAITS.value_size, TRAITS.value_width, MODIFIER, EVICTION)
+    return scores, _as_type(v, q_rows.dtype.element_ty)
+
+
+@triton.jit
+def _tile_rows(
+    keys: Keys, item: Item, start: tl.tensor, sizes: Sizes, TRAITS: tl.constexpr, PLAN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's rows of K and V, and which to read: none outside the item's keys, or in a page that the cache lacks."""
     within = tl.arange(0, TRAITS.numerics.key_tile)
     live = start + within < item.end
     if TRAITS.left:
@@ -169,14 +223,9 @@ def _load_tile(
         live = live & (batch >= 0) & (batch < sizes.pages)
     if TRAITS.far:
         within = within.to(tl.int64)
-    MODIFIER: tl.constexpr = PLAN.cache_modifier
-    EVICTION: tl.constexpr = PLAN.eviction_policy
     k_rows = row_pointers(keys.k, batch, first, item.kv_head, TRAITS) + within * stride_of(keys.k.token, TRAITS)
     v_rows = row_pointers(keys.v, batch, first, item.kv_head, TRAITS) + within * stride_of(keys.v.token, TRAITS)
-    return (
-        _load_rows(k_rows, keys.k.column, live, TRAITS.head_size, TRAITS.head_width, MODIFIER, EVICTION),
-        _load_rows(v_rows, keys.v.column, live, TRAITS.value_size, TRAITS.value_width, MODIFIER, EVICTION),
-    )
+    return k_rows, v_rows, live
 
 
 @triton.jit

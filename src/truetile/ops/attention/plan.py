@@ -320,6 +320,11 @@ _FLOAT32_TILE = (16, 4, 1)
 _STREAMING_ROWS = 64
 
 
+@dataclass(frozen=True, kw_only=True)
+class PortablePlan(AttentionPlan):
+    head_step: int = 0  # with pointers: queries are not held, and each step scores this many columns at a time
+
+
 def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> AttentionPlan:
     traits = problem.traits
     table = _RDNA35_TILES if arch.is_rdna35 else _TILES[arch.family]
@@ -330,7 +335,7 @@ def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> AttentionPlan
     wanted = ceil_power_of_two(ceil_power_of_two(problem.queries) * problem.group)
     rows = min(max(wanted, 16), widest)
     tile = traits.numerics.key_tile
-    plan = AttentionPlan(
+    plan = PortablePlan(
         pipeline=pipeline,
         warps=warps,
         stages=stages,

@@ -3,7 +3,7 @@
 import torch
 
 from truetile.formats.synthetic import random_weight
-from truetile.ops.case import TOLERANCE, Case, Draw, Trial
+from truetile.ops.case import TOLERANCE, Case, Draw, Part, Trial
 from truetile.ops.moe import reference
 from truetile.ops.moe.api import moe, moe_experts
 from truetile.ops.moe.stack import as_stacks
@@ -23,7 +23,8 @@ def _routed(device: torch.device) -> Trial:
         ids, weights = reference.route(x.double() @ router.double().T, top_k, "softmax", renormalize=True)
         return [reference.experts(x.double(), ids, weights, as_stacks(x, gate, up, down), "silu")]
 
-    return Trial(lambda: [moe(x, router, gate, up, down, top_k=top_k)], exact, _ROUNDINGS * TOLERANCE[dtype])
+    last = Part(lambda: [moe(x[-1:], router, gate, up, down, top_k=top_k)], slice(-1, None))
+    return Trial(lambda: [moe(x, router, gate, up, down, top_k=top_k)], exact, _ROUNDINGS * TOLERANCE[dtype], last)
 
 
 def _one_token_packed(device: torch.device) -> Trial:

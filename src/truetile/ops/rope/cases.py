@@ -6,13 +6,13 @@ from functools import partial
 
 import torch
 
-from truetile.ops.case import TOLERANCE, Case, Draw, Trial
+from truetile.ops.case import TOLERANCE, Case, Draw, Part, Trial
 from truetile.ops.rope import reference
 from truetile.ops.rope.api import Rope, rope, rope_and_cache
 from truetile.ops.rope.spec import frequency_words
 from truetile.runtime.device import arch_of
 
-_TOKENS = 11
+_TOKENS, _LATER = 11, slice(4, None)
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 
 
@@ -24,14 +24,15 @@ def _rotation(
     positions = draw.integers(300 if from_table else 2**20, _TOKENS)
     table = spec.table(300, device) if from_table else None
 
-    def run() -> Sequence[torch.Tensor]:
-        q, k = heads.clone().split_with_sizes((5, 2), 1)
-        return [turned for turned in rope(q, k, positions, spec, table=table, inplace=inplace) if turned is not None]
+    def run(tokens: slice = slice(None)) -> Sequence[torch.Tensor]:
+        q, k = heads[tokens].clone().split_with_sizes((5, 2), 1)
+        turned = rope(q, k, positions[tokens], spec, table=table, inplace=inplace)
+        return [each for each in turned if each is not None]
 
     def exact() -> Sequence[torch.Tensor]:
         return reference.rope(heads.double(), None, positions, spec)[0].split_with_sizes((5, 2), 1)
 
-    return Trial(run, exact, TOLERANCE[dtype])
+    return Trial(run, exact, TOLERANCE[dtype], Part(partial(run, _LATER), _LATER))
 
 
 def _cache_write(
@@ -84,5 +85,5 @@ CASES = [
     ),
     Case("cache-qk-norm-bf16", partial(_cache_write, Rope(128, 1e6), 128, torch.bfloat16, normed=True, fp8=False)),
     Case("cache-fp8-qk-norm-fp32", partial(_cache_write, Rope(32), 64, torch.float32, normed=True, fp8=True)),
-    Case("frequencies-within-a-capture", _frequencies_within_a_capture),
+    Case("frequencies-within-a-capture", _frequencies_within_a_capture, aligned=False),
 ]

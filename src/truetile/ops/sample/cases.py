@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from truetile.ops.case import Case, Draw, Trial
+from truetile.ops.case import Case, Draw, Part, Trial
 from truetile.ops.sample import reference
 from truetile.ops.sample.api import sample
 
@@ -18,7 +18,8 @@ def _mixed(device: torch.device) -> Trial:
     logits = draw.normal(rows, 1104, dtype=torch.float32)
     temperature, top_k, top_p = (torch.tensor(column, device=device) for column in zip(*_MIXED, strict=True))
     settings = (temperature, top_k.int(), top_p, draw.integers(1 << 30, rows).long() << 31, draw.integers(9999, rows))
-    return Trial(lambda: [sample(logits, *settings)], lambda: [reference.sample(logits.double(), *settings)], 0)
+    last = Part(lambda: [sample(logits[-1:], *(setting[-1:] for setting in settings))], slice(-1, None))
+    return Trial(lambda: [sample(logits, *settings)], lambda: [reference.sample(logits.double(), *settings)], 0, last)
 
 
 def _uncut(device: torch.device, dtype: torch.dtype) -> Trial:
@@ -29,4 +30,4 @@ def _uncut(device: torch.device, dtype: torch.dtype) -> Trial:
     return Trial(lambda: [sample(logits, *numbers)], lambda: [reference.sample(logits.double(), *settings)], 0)
 
 
-CASES = [Case("mixed-float32", _mixed), Case("uncut-bfloat16", partial(_uncut, dtype=torch.bfloat16))]
+CASES = [Case("mixed-float32", _mixed), Case("uncut-bfloat16", partial(_uncut, dtype=torch.bfloat16), aligned=False)]
