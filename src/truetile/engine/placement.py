@@ -81,6 +81,8 @@ def what_runs(device: torch.device) -> str:
         return "the PyTorch references on the CPU"
     if INTERPRETING:
         return "the kernels in Triton's interpreter on the CPU"
+    if device.type == "cpu":
+        return f"the kernels for {arch.name}, emulated on the CPU"
     return f"the kernels for {arch.name} on {torch.cuda.get_device_name(device)} ({device})"
 
 

@@ -61,7 +61,7 @@ def compiling_ahead(progress: Callable[[int, int], None] | None = None) -> Itera
 
     def submit(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         if not INTERPRETING:
-            result = kernel.run(*arguments, grid=(1,), warmup=True, **options)
+            result = kernel.run(*arguments, warmup=True, **options)
             pending[id(result)] = result
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, AsyncCompileMode(pool) as mode:
@@ -80,13 +80,20 @@ def compiling_ahead(progress: Callable[[int, int], None] | None = None) -> Itera
 @contextmanager
 def compiling_for(arch: Arch) -> Iterator[list[Binary]]:
     """As `compiling_ahead`, for ops on CPU tensors and a chip that need not be present."""
+    with targeting(arch), compiling_ahead() as binaries:
+        yield binaries
+
+
+@contextmanager
+def targeting(arch: Arch) -> Iterator[None]:
+    """Make ops on CPU tensors plan for `arch`, and Triton compile for it. The caller must divert the launches."""
     if INTERPRETING:
         raise DeviceError("kernels cannot be compiled while TRITON_INTERPRET is set: unset it")
     drivers = triton.runtime.driver
     before, drivers._active = drivers._active, _AbsentCard(arch)
     try:
-        with cpu_as(arch), compiling_ahead() as binaries:
-            yield binaries
+        with cpu_as(arch):
+            yield
     finally:
         drivers._active = before
 

@@ -20,7 +20,7 @@ if INTERPRETING:
 
     interpreter.repair()
 
-# Set while launches are to be compiled and not run. It gets the kernel, its arguments and its options.
+# Set while launches are not to reach a GPU. It gets the kernel, its arguments and its options, with the grid.
 diverted: ContextVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], None] | None] = ContextVar(
     "diverted", default=None
 )
@@ -44,7 +44,7 @@ def launch(
         options["launch_pdl"] = True
     with _on(device):
         if (divert := diverted.get()) is not None:
-            divert(kernel, arguments, options)
+            divert(kernel, arguments, options | {"grid": (programs,)})
         elif INTERPRETING:
             with np.errstate(all="ignore"):  # as on a GPU, infinities and NaN are ordinary values
                 kernel[(programs,)](*arguments)

@@ -48,7 +48,7 @@ def compile_share(contests: Sequence[Contest], arch: Arch, sweep: bool, job: int
 
         def submit_own(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
             constants = [value for value in arguments if value is None or isinstance(value, str)]
-            kind = repr([kernel.__name__, options, constants])
+            kind = repr([kernel.__name__, options | {"grid": None}, constants])
             if numbers.setdefault(kind, len(numbers)) % jobs == job:
                 submit(kernel, arguments, options)
 
