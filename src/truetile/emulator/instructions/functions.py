@@ -28,6 +28,9 @@ def reversed_bits(words: Array) -> Array:
 
 
 def leading_zeros(words: Array) -> Array:
+    """Of a signed word, the leading bits that equal its sign. -1 if all do."""
+    if words.dtype.kind == "i":
+        words = (words ^ words >> 8 * words.itemsize - 1).view(f"u{words.itemsize}")
     smeared = words
     for by in (1, 2, 4, 8, 16, 32):
         smeared = smeared | smeared >> by
@@ -109,8 +112,6 @@ INTEGER: Functions = {
     "xor3": lambda a, b, c: a ^ b ^ c,
     "and_or": lambda a, b, c: a & b | c,
     "xad": lambda a, b, c: (a ^ b) + c,
-    "add_min": lambda a, b, c: np.minimum(a + b, c),
-    "add_max": lambda a, b, c: np.maximum(a + b, c),
     "lshl_add": lambda a, by, c: (a << _amount(by, a)) + c,
     "lshl_or": lambda a, by, c: a << _amount(by, a) | c,
     "add_lshl": lambda a, b, by: a + b << _amount(by, a),
@@ -122,7 +123,7 @@ INTEGER: Functions = {
     "alignbyte": lambda high, low, by: (high.astype(np.uint64) << 32 | low) >> 8 * (by & 3),
     "perm": _permuted_bytes,
     "bcnt_u32": lambda a, b: np.bitwise_count(a) + b,
-    **dict.fromkeys(("ffbh", "clz_i32"), leading_zeros),
+    **dict.fromkeys(("ffbh", "clz_i32", "cls"), leading_zeros),
     **dict.fromkeys(("ffbl", "ctz_i32"), trailing_zeros),
 }
 

@@ -111,6 +111,11 @@ def _find_bit(instruction: Instruction, name: str, size: str) -> Step:
     return lanewise(instruction, leading_zeros if name in ("flbit", "clz") else trailing_zeros, "i32", f"b{size}")
 
 
+@builds(r"s_(?:flbit|cls)_i32(_i64)?")
+def _count_sign_bits(instruction: Instruction, wide: str | None) -> Step:
+    return lanewise(instruction, leading_zeros, "i32", "i64" if wide else "i32")
+
+
 @builds(r"s_bcnt1_i32_(b32|b64)")
 def _count_bits(instruction: Instruction, kind: str) -> Step:
     return _noting_nonzero(instruction, np.bitwise_count, "u32", kind)
