@@ -13,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 import truetile
+from truetile.commands.check import check
 from truetile.engine.sampling import Sampling
 from truetile.tools import console
 
@@ -73,6 +74,9 @@ def doctor() -> None:
         print(finding)
     if any(finding.fatal for finding in findings):
         raise typer.Exit(1)
+
+
+app.command()(check)
 
 
 def run(arguments: Sequence[str]) -> int:

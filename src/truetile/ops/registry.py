@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from truetile import ops
+from truetile.errors import InputError
 from truetile.ops.case import Case, Trial
 from truetile.planning import Plan, choosing
 
@@ -17,6 +18,16 @@ def all_cases() -> dict[str, Case]:
     folders = [module.name for module in pkgutil.iter_modules(ops.__path__) if module.ispkg]
     listed = {folder: importlib.import_module(f"truetile.ops.{folder}.cases").CASES for folder in folders}
     return {f"{folder}/{case.name}": case for folder, cases in listed.items() for case in cases}
+
+
+def select_cases(prefix: str) -> dict[str, Case]:
+    """The case of that name, or else those whose names start so."""
+    cases = all_cases()
+    names = [prefix] if prefix in cases else [name for name in cases if name.startswith(prefix)]
+    if not names:
+        known = ", ".join(dict.fromkeys(name.partition("/")[0] for name in cases))
+        raise InputError(f"no op or case starts with {prefix!r}: use one of {known}")
+    return {name: cases[name] for name in names}
 
 
 def under_each_plan(trial: Trial, most: int | None = None) -> Iterator[tuple[Plan | None, Sequence[torch.Tensor]]]:

@@ -85,6 +85,8 @@ def _paged(
 ) -> Callable[[torch.device], Trial]:
     def build(device: torch.device) -> Trial:
         inputs = paged_inputs(Draw(device), heads, dtype, page_size, queries, keys)
+        if "k_scale" in options:
+            inputs[1:3] = (cache.to(torch.float8_e5m2) for cache in inputs[1:3])
         trial = trial_of(paged_attention, *inputs, max_queries=max(queries), **options)
         if len(queries) == 1:
             return trial
@@ -124,13 +126,6 @@ def _every_extra(device: torch.device) -> Trial:
     )
 
 
-def _fp8_cache(device: torch.device) -> Trial:
-    q, k, v, *rest = paged_inputs(Draw(device), (4, 1, 64, 64), torch.bfloat16, 32, [1, 3], [300, 40])
-    return trial_of(
-        paged_attention, q, k.to(torch.float8_e5m2), v.to(torch.float8_e5m2), *rest, k_scale=0.7, v_scale=3.0
-    )
-
-
 CASES = [
     Case("dense", _dense((2, 2, 64, 64), torch.bfloat16, 70, 200)),
     Case("dense-causal-192-128", _dense((2, 1, 192, 128), torch.bfloat16, 140, 150, causal=True)),
@@ -141,7 +136,7 @@ CASES = [
     Case("paged-mixed", _paged((3, 1, 64, 64), torch.bfloat16, 128, [150, 1, 4], [270, 900, 131])),
     Case("paged-prefill-128", _paged((4, 1, 128, 128), torch.bfloat16, 16, [40], [150])),
     Case("paged-window-odd-pages", _paged((7, 1, 96, 96), torch.float16, 5, [1, 20], [420, 50], window=200)),
-    Case("paged-fp8", _fp8_cache),
+    Case("paged-fp8", _paged((4, 1, 64, 64), torch.bfloat16, 32, [1, 12], [300, 140], k_scale=0.7, v_scale=3.0)),
     Case("paged-float32", _paged((2, 1, 40, 40), torch.float32, 16, [1, 20], [150, 30])),
     Case("paged-decode-256", _paged((8, 1, 256, 256), torch.bfloat16, 16, [1], [200])),
     Case("paged-prefill-256", _paged((8, 1, 256, 256), torch.bfloat16, 16, [20], [140])),

@@ -66,7 +66,7 @@ def attend(
 
 @triton.jit
 def _sweep(
-    queries: Any,
+    queries: tl.tensor,
     rows: Places,
     item: Item,
     keys: Keys,
@@ -182,13 +182,14 @@ def _score_in_steps(
     PLAN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile's scores and V, for heads too wide for the registers. The steps form the same chain as one product."""
+    WIDTH: tl.constexpr = TRAITS.head_width
     STEP: tl.constexpr = PLAN.head_step
     MODIFIER: tl.constexpr = PLAN.cache_modifier
     EVICTION: tl.constexpr = PLAN.eviction_policy
     q_rows, q_column = queries
     k_rows, v_rows, live = _tile_rows(keys, item, start, sizes, TRAITS, PLAN)
     scores = tl.zeros((PLAN.rows, TRAITS.numerics.key_tile), tl.float32)
-    for first in tl.static_range(0, TRAITS.head_width, STEP):
+    for first in tl.static_range(0, WIDTH, STEP):
         on = tl.full((), first, tl.int64)
         q = _load_rows(q_rows + on * q_column, q_column, asking, TRAITS.head_size - first, STEP, "", "")
         k = _load_rows(
