@@ -119,7 +119,8 @@ def fit(plan: MatmulPlan, problem: Problem, arch: Arch) -> MatmulPlan:
     if not (copy_engine or problem.vectorised):  # each element then needs registers for its address
         rows, columns, depth = min(rows, 32), min(columns, 64), min(depth, _SHORTEST_STEP)
     # A pair then has the same bytes in flight as one weight.
-    if problem.paired and depth > (PACKED_STEP if problem.packed else _SHORTEST_STEP):
+    whole_words = problem.packed and arch.family is not Family.RDNA  # there two decoded steps outgrow the registers
+    if problem.paired and depth > (PACKED_STEP if whole_words else _SHORTEST_STEP):
         depth //= 2
     if segment_depth := problem.segment_depth or problem.up_segment_depth:
         depth = math.gcd(depth, segment_depth)

@@ -10,6 +10,7 @@ from truetile.planning import Planner, ceil_power_of_two
 CHUNK = 16384
 
 _MOST_WARPS = 16
+_MOST_AMD_LANES = 1024  # with fewer, a whole chunk spills on RDNA
 _ELEMENTS_PER_LANE = (8, 16, 32)
 
 
@@ -30,7 +31,8 @@ class Plan(planning.Plan):
 
 def _spread(problem: Problem, arch: Arch, elements_per_lane: int, fewest_warps: int) -> Plan:
     per_warp = elements_per_lane * arch.wave
-    warps = min(max(problem.columns // per_warp, fewest_warps), _MOST_WARPS)
+    most_warps = _MOST_AMD_LANES // arch.wave if arch.is_amd else _MOST_WARPS
+    warps = min(max(problem.columns // per_warp, fewest_warps), most_warps)
     return Plan(warps=warps, rows=max(warps * per_warp // problem.columns, 1))
 
 
