@@ -1,4 +1,4 @@
-"""Every op's cases: right against float64, and the same bits under every plan."""
+"""Every op's cases: the first three gates of `check`, and the references."""
 
 import pytest
 import torch
@@ -6,23 +6,22 @@ import torch
 from truetile.ops.case import relative_error, same_bits
 from truetile.ops.registry import all_cases, under_each_plan
 from truetile.runtime.compiling import compiling_ahead
+from truetile.tools.check.gates import run_gates
 
 CASES = all_cases()
 INTERPRETED_PLANS = 3  # a GPU runs them all
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_kernel_is_right_and_every_plan_gives_its_bits(name, device, poisoned):
+def test_kernel_is_right_keeps_its_bits_and_writes_only_its_output(name, device):
     trial = CASES[name].build(device)
     if device.type == "cuda":
         with compiling_ahead():
             list(under_each_plan(trial))
-    runs = under_each_plan(trial, None if device.type == "cuda" else INTERPRETED_PLANS)
-    _, default = next(runs)
-    for result, exact in zip(default, trial.exact(), strict=True):
-        assert relative_error(result, exact) <= trial.tolerance
-    for plan, outputs in runs:
-        assert all(same_bits(a, b) for a, b in zip(default, outputs, strict=True)), plan
+        faults = run_gates(trial, repeats=3)
+    else:
+        faults = run_gates(trial, INTERPRETED_PLANS)
+    assert not any(faults.values()), faults
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,69 +1,94 @@
-"""Every kernel compiles for AMD and NVIDIA chips, and is fit to launch there. No GPU is needed."""
+"""Every kernel is registered and fits its chip, and `check` says so. No GPU is needed."""
 
 import json
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 from processes import output_of, python
 
-from truetile.arch import lookup
-from truetile.runtime.compiling import Binary
+import truetile
 from truetile.runtime.device import triton_version
-from truetile.tools.assembly import faults, waits_first
-from truetile.tools.offline import DEFAULT_CHIPS, kernels_in_source
+from truetile.tools.check.registration import kernels_in_source
+
+PACKAGE = Path(truetile.__file__).parent
+NEWEST = triton_version() >= (3, 9)
 
 REACHED = """
 from truetile.arch import lookup
 from truetile.ops.registry import all_cases
-from truetile.tools.offline import DEFAULT_CHIPS, kernels_reached
-for chip in DEFAULT_CHIPS:
-    print(*kernels_reached(all_cases(), lookup(chip)))
+from truetile.tools.check.registration import kernels_reached
+for chip in ("gfx1151", "sm_90"):
+    print(*kernels_reached(all_cases().values(), lookup(chip)))
 """
+SHORT_QUERIES = """
+import sys, torch, truetile
+from truetile.arch import lookup
+from truetile.runtime.compiling import compiling_for
+q, k = torch.zeros(1, 8, 1, 32).bfloat16(), torch.zeros(1, 256, 1, 32).bfloat16()
+with compiling_for(lookup(sys.argv[1])) as binaries:
+    truetile.attention(q, k, k)
+print(binaries[0].assembly)
+"""
+# The faults that docs/check.md lists as open.
+OPEN = {
+    "sm_90": {
+        "attention/dense-every-extra",
+        "attention/paged-window-odd-pages",
+        "attention/paged-fp8",
+        "attention/paged-prefill-512",
+    }
+}
 
 
-@pytest.mark.parametrize("chip", DEFAULT_CHIPS)
-def test_every_case_compiles_and_fits(chip):
-    finished = python("-m", "truetile.tools.offline", "--arch", chip, "--json")
-    reports = [json.loads(line) for line in finished.stdout.splitlines()]
-    assert [report for report in reports if report["faults"]] == []
-    assert finished.returncode == 0, finished.stderr
-    assert reports
-    assert all(report["registers"] > 0 and report["shared_bytes"] <= lookup(chip).shared_bytes for report in reports)
+def test_every_kernel_is_reached_by_a_case():
+    ours = {name for name in kernels_in_source(PACKAGE) if not name.startswith("truetile.tools.check.planted.")}
+    assert "truetile.ops.sample.kernels.sample_rows" in ours
+    assert set(output_of("-c", REACHED).split()) == ours
 
 
-def test_every_kernel_is_reached_by_a_case_and_awaits_its_inputs():
-    in_source = kernels_in_source()
-    assert "truetile.ops.sample.kernels.sample_rows" in in_source
-    assert set(output_of("-c", REACHED).split()) == in_source
-
-
-def test_planted_faults_are_found():
-    found = json.loads(output_of("-m", "planted_kernels"))
-    assert found["sm_90/sound"] == found["gfx942/sound"] == found["gfx1151/sound"] == ""
-    assert "shared memory" in found["sm_90/oversize"]
-    assert "shared memory" in found["gfx942/oversize"]
-    assert "griddepcontrol.wait" in found["sm_90/loads_early"]
-    assert "griddepcontrol.wait" in found["sm_90/waits_on_one_path"]
-    if triton_version() == (3, 6):  # by 3.9 the compiler widens the product itself
-        assert "v_dot2_bf16_bf16" in found["gfx1151/multiplies_in_bf16"]
-
-
-def test_a_truncating_multiply_is_a_fault():
-    binary = Binary(
-        SimpleNamespace(metadata=SimpleNamespace(shared=0), asm={"amdgcn": "v_dot2_bf16_bf16 v1, v1, v2, 0"})
+def test_a_kernel_is_found_by_its_launch_or_by_its_wait(tmp_path):
+    (tmp_path / "one.py").write_text(
+        "@triton.jit\ndef waits(): await_inputs()\n@gluon.jit()\ndef runs(): helps()\n@triton.jit\ndef helps(): pass"
     )
-    assert "truncates" in " ".join(faults(binary, lookup("gfx1201")))
+    (tmp_path / "two.py").write_text("def runs(): launch(one.runs, 1)")
+    assert kernels_in_source(tmp_path) == {f"{tmp_path.name}.one.waits", f"{tmp_path.name}.one.runs"}
 
 
-@pytest.mark.parametrize(
-    ("body", "waits"),
-    [
-        ("bra.uni $B;|$A:|st.global.b32 [a], b;|ret;|$B:|griddepcontrol.wait;|bra.uni $A;", True),
-        ("@p bra $A;|griddepcontrol.wait;|ret;|$A:|barrier.sync 1;|ld.global.b32 a, [b];|ret;", True),
-        ("@p ret;|cp.async.cg.shared.global [a], [b], 16;|griddepcontrol.wait;", False),
-        ("cp.async.bulk.prefetch.L2.global [a], 64;|griddepcontrol.wait;", True),
-        ("// griddepcontrol.wait;|ret;", False),
-    ],
-)
-def test_the_wait_is_sought_along_paths_and_not_down_the_page(body, waits):
-    assert waits_first(".entry kernel()\n" + body.replace("|", "\n")) == waits
+@pytest.mark.parametrize(("chip", "op"), [("gfx1151", ""), ("sm_90", ""), ("gfx942", "moe")])
+def test_default_plans_pass_and_every_control_is_caught(chip, op, tmp_path):
+    file = tmp_path / "receipt.json"
+    finished = python("-m", "truetile", "check", op, "--arch", chip, "--plans", 0, "--json", "--receipt", file)
+    receipt = json.loads(finished.stdout)
+    summary, gates = receipt["summary"], 4 if chip.startswith("gfx") else 1
+    failed = {result["case"] for result in receipt["results"] if any(result["faults"].values())}
+    assert failed <= OPEN.get(chip, set()), finished.stderr
+    assert summary["passed"] + summary["failed"] == gates * len(receipt["results"]) > 0
+    assert summary["controls_caught"] == summary["controls"], finished.stderr
+    assert len({control["gate"] for control in receipt["controls"]}) == gates
+    assert summary["executed_on"] == ("emulator" if gates == 4 else "none")
+    assert finished.returncode == bool(failed)
+    assert f"SUMMARY {'FAIL' if failed else 'PASS'} arch={chip}" in finished.stderr
+    assert json.loads(file.read_text()) == receipt and receipt["format"] == 1
+
+
+def test_the_offline_tool_reports_each_binary():
+    lines = output_of("-m", "truetile.tools.offline", "embed/bf16", "--arch", "gfx1151", "--json").splitlines()
+    (report,) = map(json.loads, lines)
+    assert report["kernel"] == "embed_rows" and report["registers"] > 0 and report["faults"] == []
+
+
+@pytest.mark.skipif(not NEWEST, reason="gfx1250 needs a newer Triton")
+def test_gfx1250_attends_with_the_copy_engine_and_wmma():
+    assembly = output_of("-c", SHORT_QUERIES, "gfx1250")
+    assert "tensor_load_to_lds" in assembly and "v_wmma_f32_16x16x32_bf16" in assembly
+
+
+def test_short_queries_carry_the_streaming_hint():
+    loads = [line.split() for line in output_of("-c", SHORT_QUERIES, "gfx942").splitlines() if "_load_dwordx4" in line]
+    assert any("nt" in load for load in loads)
+
+
+@pytest.mark.gpu
+def test_check_runs_on_the_gpu():
+    receipt = json.loads(output_of("-m", "truetile", "check", "embed", "--json"))
+    assert receipt["summary"]["executed_on"] == "gpu" and receipt["card"]

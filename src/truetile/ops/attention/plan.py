@@ -307,15 +307,20 @@ def _scheduled_variants(problem: Problem, arch: Arch, pipeline: Pipeline) -> Ite
 _TILES = {
     Family.CDNA: {128: (64, 4, 1), 256: (32, 4, 1), 512: (16, 4, 1)},
     Family.RDNA2: {128: (16, 4, 1), 512: (16, 8, 1)},
-    Family.RDNA: {128: (64, 4, 1), 256: (32, 4, 1), 512: (16, 8, 1)},
+    Family.RDNA: {128: (64, 4, 1), 256: (32, 8, 1), 512: (16, 8, 1)},
     Family.GFX125: {128: (64, 4, 2), 256: (32, 4, 2), 512: (16, 4, 2)},
-    Family.AMPERE: {128: (64, 4, 2), 256: (32, 4, 2), 512: (16, 4, 2)},
+    Family.AMPERE: {128: (64, 4, 2), 256: (32, 8, 2), 512: (16, 8, 2)},
     Family.HOPPER: {256: (64, 4, 2), 512: (32, 8, 2)},
     # Under 64 rows the compiler keeps to mma.sync. Whether tcgen05 gives the same bits has not been measured.
     Family.BLACKWELL: {256: (32, 4, 2), 512: (16, 4, 2)},
 }
 # RDNA 3.5 overrides one row: at head 256 it does better with a smaller tile and more programs resident.
 _RDNA35_TILES = {**_TILES[Family.RDNA], 256: (16, 4, 1)}
+# Where that tile would spill: the most rows beside a running total of 128 columns or more, or beside a bias.
+_ROWS_WITH_TOTAL = {Family.RDNA: 32, Family.AMPERE: 32}
+_ROWS_WITH_BIAS = {Family.AMPERE: 32}
+# By the head's width, where a wave's registers cannot hold its queries.
+_HEAD_STEPS = {Family.RDNA: {256: 64, 512: 128}}
 _FLOAT32_TILE = (16, 4, 1)
 _STREAMING_ROWS = 64
 
@@ -325,13 +330,18 @@ class PortablePlan(AttentionPlan):
     head_step: int = 0  # with pointers: queries are not held, and each step scores this many columns at a time
 
 
-def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> AttentionPlan:
+def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> PortablePlan:
     traits = problem.traits
     table = _RDNA35_TILES if arch.is_rdna35 else _TILES[arch.family]
     width = max(traits.head_width, traits.value_width)
     widest, warps, stages = table[min(limit for limit in table if limit >= width)]
     if traits.element_bytes == 4:
         widest, warps, stages = _FLOAT32_TILE
+    if traits.segmented and traits.value_width >= 128:
+        widest = min(widest, _ROWS_WITH_TOTAL.get(arch.family, widest))
+    if "bias" in traits.extras:
+        widest = min(widest, _ROWS_WITH_BIAS.get(arch.family, widest))
+    head_step = _HEAD_STEPS.get(arch.family, {}).get(traits.head_width, 0)
     wanted = ceil_power_of_two(ceil_power_of_two(problem.queries) * problem.group)
     rows = min(max(wanted, 16), widest)
     tile = traits.numerics.key_tile
@@ -343,11 +353,14 @@ def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> AttentionPlan
         pack=min(problem.group, rows),
         split=traits.segmented,
         page_aligned=traits.paged and not traits.shifted and traits.copied_keys == tile,
+        head_step=head_step,
         evidence=Evidence.BORROWED if arch.is_amd else Evidence.DEFAULT,
     )
     while plan.stages > 1 and not _fits(problem, plan, arch):
         plan = replace(plan, stages=plan.stages - 1)
     reasons = [f"{rows} rows, from the table for {'RDNA 3.5' if arch.is_rdna35 else arch.family}"]
+    if head_step:
+        reasons.append(f"the queries would spill, so each step reads them again, {head_step} columns at a time")
     if plan.page_aligned:
         reasons.append(f"a tile of {tile} keys lies within one page")
     if wanted <= min(rows, _STREAMING_ROWS) and arch.stream_hint and pipeline is Pipeline.POINTERS:
@@ -374,6 +387,7 @@ def _portable_variants(problem: Problem, arch: Arch, pipeline: Pipeline) -> Iter
     yield base
     yield replace(base, pack=1)
     yield replace(base, page_aligned=False)
+    yield replace(base, head_step=0)
     yield replace(base, warps=base.warps // 2)
     yield replace(base, stages=base.stages + 1)
     if base.rows > 16:

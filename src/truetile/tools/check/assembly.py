@@ -105,7 +105,8 @@ def _read_cubin(binary: Binary, tool: str, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.compiled.asm["cubin"])
         file.flush()
-        return subprocess.check_output([getattr(triton.knobs.nvidia, tool).path, option, file.name], text=True)
+        command = [getattr(triton.knobs.nvidia, tool).path, option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def waits_first(ptx: str) -> bool:
