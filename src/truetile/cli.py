@@ -14,6 +14,7 @@ from typer import Option
 
 import truetile
 from truetile.commands import bench, serve
+from truetile.commands.check import check
 from truetile.commands.explain import explain
 from truetile.commands.model_options import Model, ModelOptions, with_model_options
 from truetile.commands.tune import tune
@@ -86,6 +87,7 @@ def doctor() -> None:
 
 app.command()(explain)
 app.command()(tune)
+app.command()(check)
 
 
 def run(arguments: Sequence[str]) -> int:

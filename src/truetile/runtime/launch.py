@@ -1,9 +1,9 @@
 """The one place where a kernel is launched, so that every launch gets the options that keep its bits."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,13 @@ if INTERPRETING:
 
     interpreter.repair()
 
-# Set while launches are to be compiled and not run. It gets the kernel, its arguments and its options.
+# Set while launches are not to reach a GPU. It gets the kernel, its arguments and its options, with the grid.
 diverted: ContextVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], None] | None] = ContextVar(
     "diverted", default=None
+)
+# Set while launches are watched. It gets the kernel, its arguments, and a function that launches it on any arguments.
+_watcher: ContextVar[Callable[[Any, tuple[Any, ...], Callable[..., None]], None] | None] = ContextVar(
+    "watcher", default=None
 )
 
 
@@ -36,6 +40,10 @@ def launch(
     """
     if programs == 0:
         return
+    if (watcher := _watcher.get()) is not None:
+        with watching(None):
+            watcher(kernel, arguments, partial(launch, kernel, programs, device, arch, plan, **options))
+        return
     arguments = tuple(_constant(value) if _is_record(value) else value for value in arguments)
     options |= {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": False}
     if arch.family is Family.CDNA:
@@ -44,7 +52,7 @@ def launch(
         options["launch_pdl"] = True
     with _on(device):
         if (divert := diverted.get()) is not None:
-            divert(kernel, arguments, options)
+            divert(kernel, arguments, options | {"grid": (programs,)})
         elif INTERPRETING:
             with np.errstate(all="ignore"):  # as on a GPU, infinities and NaN are ordinary values
                 kernel[(programs,)](*arguments)
@@ -55,6 +63,16 @@ def launch(
                 kernel.run(*arguments, grid=(programs,), warmup=False, **options)
             finally:
                 _allocation._allocator.reset(token)
+
+
+@contextlib.contextmanager
+def watching(watcher: Callable[[Any, tuple[Any, ...], Callable[..., None]], None] | None) -> Iterator[None]:
+    """Hand each launch within the block to `watcher`, which may make it on other memory, or not at all."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 class _Constant(str):
