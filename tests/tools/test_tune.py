@@ -18,7 +18,7 @@ from truetile.runtime import device as devices
 from truetile.tools.bench.contest import Contest
 from truetile.tools.bench.results import OURS, Role
 from truetile.tools.bench.workload import Check, Contender
-from truetile.tools.explain.calls import Attention, Embed, Linear, Moe, Norm, Rope, Sample
+from truetile.tools.explain.calls import CALLS, Attention, Embed, Linear, Moe, Norm, Rope, Sample
 from truetile.tools.explain.model import read_model
 from truetile.tools.tune import workloads
 from truetile.tools.tune.made import Made
@@ -195,6 +195,24 @@ def test_each_op_has_workloads_that_reach_its_planner():
 def test_bad_words_get_one_line(words, cause, capsys, own_tables):
     assert cli.run(["tune", *words.split()]) == 1
     assert cause in capsys.readouterr().err and not own_tables.exists()
+
+
+def test_the_command_hands_on_the_workloads_that_its_words_name(tmp_path, monkeypatch):
+    def tuned(*words, well=True):
+        given = []
+        monkeypatch.setattr("truetile.tools.tune.run.tune", lambda *arguments: given.extend(arguments) or well)
+        assert cli.run(["tune", *map(str, words)]) == (0 if well else 1)
+        return given
+
+    monkeypatch.setattr(devices, "INTERPRETING", False)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    monkeypatch.setattr("truetile.tools.tune.run.chip_on", lambda device: ARCH)
+    one = tuned("norm", "width=64", "--device", "cuda:1", "--seconds", 5)
+    assert one == [[Made(Norm(width=64))], ARCH, torch.device("cuda:1"), 5]
+    assert tuned("embed", well=False)[0] == workloads.of_ops(["embed"])
+    assert len(tuned()[0]) == sum(len(workloads.of_ops([op])) for op in CALLS)
+    of_model = tuned(write_tiny_model(tmp_path), "dtype=fp16")[0]
+    assert {each.call.dtype for each in of_model if each.group == "linear"} == {"float16"}
 
 
 def test_without_a_gpu_nothing_is_written(own_tables):
