@@ -1,6 +1,6 @@
 """One stream with and without drafts, alternately, on text that repeats and on text that does not.
 
-    python benchmarks/drafts.py MODEL [--draft lookup] [--tokens 256] [--rounds 3]
+Usage: python benchmarks/drafts.py MODEL [--draft lookup] [--tokens 256] [--rounds 3]
 
 A model with no tokenizer, such as random:qwen3-8b, is made to repeat by a logit bias.
 """
@@ -8,6 +8,7 @@ A model with no tokenizer, such as random:qwen3-8b, is made to repeat by a logit
 import argparse
 import statistics
 import time
+from typing import Any
 
 from truetile.engine.api import Engine
 from truetile.engine.placement import Limits
@@ -20,13 +21,13 @@ PASSAGE = (
 )
 
 
-def timed(engine, prompt, options):
+def timed(engine: Engine, prompt: str | list[int], options: dict[str, Any]) -> tuple[list[int], float]:
     """The tokens, and how many came each second after the first."""
     stamps = [(time.perf_counter(), delta) for delta in engine.stream([prompt], raw=True, ignore_eos=True, **options)]
     return stamps[-1][1].completion.token_ids, (len(stamps) - 1) / (stamps[-1][0] - stamps[0][0])
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--draft", default="lookup")
@@ -35,7 +36,7 @@ def main():
     given = parser.parse_args()
     drafting = load_named(given.model, draft=given.draft, max_batch=1, chunk_tokens=256, cache_tokens=4096)
     plain = Engine(drafting._runner, drafting.tokenizer, Limits(max_batch=1, chunk_tokens=256))
-    texts = {"repeats": (PASSAGE * 2, {}), "does not repeat": (PASSAGE, {"temperature": 1.0})}
+    texts = {"repeats": (PASSAGE * 3 + PASSAGE[:32], {}), "does not repeat": (PASSAGE, {"temperature": 1.0})}
     if drafting.tokenizer is None:
         texts = {"repeats": ([1], {"logit_bias": {7: 100}}), "does not repeat": ([1], {"temperature": 1.0})}
     print(drafting.description)

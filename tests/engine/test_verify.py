@@ -10,6 +10,7 @@ import truetile
 from truetile import cli
 from truetile.checkpoints.source import silent
 from truetile.models.decoder import Decoder
+from truetile.tools.verify import report
 from truetile.tools.verify.schedules import WAYS, Scope, compare_schedules
 
 pytestmark = pytest.mark.usefixtures("references")
@@ -34,7 +35,7 @@ def verify(folder, capsys):
 
 def test_a_sound_engine_passes_in_one_line(verify):
     status, line = verify("--draft", "lookup")
-    assert status == 0 and re.match(r"ok: 0 of 36 replies differ.*tokens only.* 60 tokens, KL .* top-1 100.0%", line)
+    assert status == 0 and re.match(r"ok: 0 of 36 replies differ.*tokens only.*that is what ran", line)
 
 
 def test_a_planted_fault_fails(verify):
@@ -87,13 +88,15 @@ def test_logits_are_compared_to_the_bit(folder, exact_model, monkeypatch):
     assert any("other logits" in each for each in found) and not any("other tokens" in each for each in found)
 
 
-def test_a_model_that_is_steady_but_wrong_fails(verify, monkeypatch):
-    plain = Decoder.logits
+def test_sixteen_bits_lie_near_float32(verify):
+    _, line = verify("--dtype", "bfloat16", "--comparisons", "12")
+    divergence, agreement = map(float, re.search(r"over 60 tokens, KL (\S+) .* top-1 (\S+)%", line).groups())
+    assert 0 < divergence < 0.01 and agreement > 85
 
-    def logits(decoder, batch, caches):
-        is_reference = len(decoder.angles) < 100
-        return plain(decoder, batch, caches) * (1 if is_reference else 2)
 
-    monkeypatch.setattr(Decoder, "logits", logits)
-    status, line = verify("--comparisons", "12")
-    assert status == 1 and line.startswith("FAILED: 0 of 12") and "never" not in line
+def test_a_model_that_is_steady_but_wrong_fails(folder):
+    wrong, right = (truetile.load(folder, device="cpu") for _ in range(2))
+    wrong.weights.final_norm.mul_(2)
+    found = report.verify(wrong, lambda: right, comparisons=12, reference_tokens=30)
+    assert not (found.passed or found.findings.differences or found.findings.unexercised)
+    assert found.accuracy.divergence > 0.1 and found.accuracy.agreement == 1

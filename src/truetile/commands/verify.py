@@ -31,6 +31,8 @@ def verify(
     plant_fault: Annotated[bool, Option("--plant-fault", help="Disturb the cache, to see the check fail.")] = False,
 ) -> None:
     """Check that batching, caching, chunking, preemption and drafts change no bit of a model's replies."""
+    from truetile.runtime.checks import dtype_name
+    from truetile.runtime.device import arch_of
     from truetile.tools.verify import report
 
     engine = options.load(model)
@@ -39,6 +41,8 @@ def verify(
         reference: Callable[[], Engine] | str
         if reference_tokens == 0:
             reference = "--reference-tokens is 0"
+        elif arch_of(engine.device) is None and dtype_name(engine.dtype) == "float32":
+            reference = "that is what ran"
         elif model.startswith("random:"):
             reference = "random weights differ between devices"
         else:
