@@ -66,7 +66,7 @@ def verify(
         exact=exact,
         seed=seed,
         progress=progress,
-        drafter=drafting and drafting.drafter,
+        drafter=None if drafting is None else drafting.drafter,
         fault=fault,
     )
     measured = load_reference if isinstance(load_reference, str) else _measure(engine, load_reference, reference_tokens)
