@@ -37,12 +37,17 @@ def directly(engine: "Engine", prompts: list[str], tokens: int) -> Round:
     return time.perf_counter() - started, list(texts.values())
 
 
-def through_http(engine: "Engine", prompts: list[str], tokens: int, clients: Executor) -> Round:
+def through_http(engine: "Engine", prompts: list[str], tokens: int, clients: Executor, costs: list[float]) -> Round:
+    """Adds to `costs` the CPU seconds of the server's event loop, which shares the interpreter with the engine."""
     from truetile.server.listening import Server, listen
+
+    def run() -> None:
+        server.run([listener])
+        costs.append(time.thread_time())
 
     with listen("127.0.0.1", 0) as listener:
         server = Server(engine, "model", key=None, max_queue=len(prompts) + 1, drain_seconds=0)
-        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread = threading.Thread(target=run)
         thread.start()
         try:
             return clients.submit(stream_all, listener.getsockname()[1], prompts, tokens).result()
@@ -90,10 +95,11 @@ def main() -> int:
     draws = (random.Random(stream).choices(known, k=options.prompt_tokens) for stream in range(options.streams))
     prompts = [engine.tokenizer.decode(token_ids) for token_ids in draws]
 
+    costs: list[float] = []
     gc.freeze()  # as `truetile serve` does
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:
         _, *rounds = [
-            (directly(engine, prompts, options.tokens), through_http(engine, prompts, options.tokens, clients))
+            (directly(engine, prompts, options.tokens), through_http(engine, prompts, options.tokens, clients, costs))
             for _ in range(options.rounds + 1)
         ]
     gc.unfreeze()
@@ -103,6 +109,7 @@ def main() -> int:
         **vars(options),
         "engine_tokens_a_second": round(statistics.median(total / own[0] for own, _ in rounds), 1),
         "http_tokens_a_second": round(statistics.median(total / served[0] for _, served in rounds), 1),
+        "event_loop_us_a_token": round(1e6 * statistics.median(costs[1:]) / total, 1),
         "share": round(statistics.median(shares), 3),
         "shares": [round(share, 3) for share in shares],
         "verdict": "met" if statistics.median(shares) >= TARGET else "missed",
