@@ -143,6 +143,11 @@ def test_a_list_runs_long_tiles_first(launches, device):
         assert ends == sorted(ends, reverse=True)
 
 
+def test_the_tiles_of_a_prompt_alternate_with_decodes(launches, device):
+    order = [item.sequence for item in entries_of(list_paged([(1, 90), (100, 100), (1, 99)], device).entries)]
+    assert order == [1, 2, 1, 0] + [1] * (ceil_div(100, launches.plan.tokens) - 2)
+
+
 def test_tiles_outside_a_window_are_skipped(launches, device):
     for item in entries_of(list_paged([(100, 5000)], device, window=64, workspace_bytes=0).entries):
         assert (item.begin, item.end) == (item.position - 63, item.position + item.queries)

@@ -33,7 +33,10 @@ def fetch(
     COLUMNS: gl.constexpr,
     DECODER: gl.constexpr,
 ) -> gl.tuple:
-    """The words of one slab, which must exist, for the columns from `first` on. Those past `columns` are zeros."""
+    """The words of one slab, which must exist, for the columns from `first` on, which starts a band.
+
+    Those past `columns` are zeros.
+    """
     words = ()
     for index in gl.static_range(field_count(DECODER)):
         words += (_fetch_field(stored, first, columns, slab, COLUMNS, index, DECODER),)  # type: ignore[assignment]
@@ -55,8 +58,9 @@ def _fetch_field(
     down = gl.arange(0, COLUMNS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
     lane = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
     word = gl.arange(0, FIELD.run_words, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
-    pointers = run_pointers(stored, down.to(gl.int64) + first, slab * 128, INDEX, DECODER)
-    across = lane * (FIELD.run_words if FIELD.lanes == 4 else 0) + word
+    bands = (first.to(gl.int64) >> 4) + (down >> 4)
+    pointers = run_pointers(stored, bands << 4, slab * 128, INDEX, DECODER)
+    across = (down & 15) * FIELD.row_words + lane * (FIELD.run_words if FIELD.lanes == 4 else 0) + word
     return gl.load(pointers + across, down < (columns - first).to(gl.int32), 0)
 
 

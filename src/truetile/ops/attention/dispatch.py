@@ -11,12 +11,15 @@ from truetile.errors import UnsupportedError
 from truetile.ops.attention import items, kernels, results, work
 from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, view_of
 from truetile.ops.attention.call import FP8, UNBOUNDED, Call
-from truetile.ops.attention.plan import AttentionPlan, Pipeline, Problem, Traits, head_blocks, merge_planner, planner
+from truetile.ops.attention.hopper.plan import ScheduledPlan
+from truetile.ops.attention.plan import merge_planner, planner
+from truetile.ops.attention.records import AttentionPlan, Problem, Traits, head_blocks
 from truetile.planning import Plan, ceil_div
 from truetile.runtime.launch import launch
 
 _LOG2E = math.log2(math.e)
 _SECTION_BYTES = 16 * 2**20  # the keys and values that a masked dense grid keeps in L2 at a time
+_SHORT_SECTION_BYTES, _SHORT_KEYS = 2 * 2**20, 512  # short tiles pass through L2 quickly, and leave no long tail
 _LISTED_SECTION = 32
 _SPARE_PROGRAMS = 8  # for each compute unit, to take the items that splitting adds
 
@@ -51,10 +54,10 @@ def attend(call: Call, arch: Arch) -> None:
     shared = (destination, extras, _scale(1.0 if traits.explicit else call.scale), sizes.disguised(), traits)
     entries = None if listed is None else listed.entries
 
-    if plan.pipeline is Pipeline.SCHEDULED:
+    if isinstance(plan, ScheduledPlan):
         from truetile.ops.attention.hopper import kernel as scheduled
 
-        scheduled.run(call, arch, traits, plan, (tiles + slots) * sizes.head_blocks, entries, *shared)
+        scheduled.run(call, arch, plan, (tiles + slots) * sizes.head_blocks, entries, *shared)
     else:
         programs = tiles * sizes.head_blocks + min(slots * sizes.head_blocks, _SPARE_PROGRAMS * arch.compute_units)
         inputs = (view_of(call.q), view_of(call.k), view_of(call.v), call.page_table, entries)
@@ -136,7 +139,8 @@ def _sizes(call: Call, problem: Problem, plan: AttentionPlan) -> Sizes:
         section = _LISTED_SECTION if problem.queries * problem.kv_heads * key_bytes > 2 * _SECTION_BYTES else 1
     elif problem.traits.right and plan.chiplets == 1:
         head_bytes = max(problem.keys, 1) * key_bytes
-        section = min(max(_SECTION_BYTES // head_bytes, 1) * blocks // problem.kv_heads, call.sequences * blocks)
+        held = _SHORT_SECTION_BYTES if problem.keys <= _SHORT_KEYS else _SECTION_BYTES
+        section = min(max(held // head_bytes, 1) * blocks // problem.kv_heads, call.sequences * blocks)
     return Sizes(
         call.sequences,
         call.q.shape[1],

@@ -13,6 +13,7 @@ from truetile.runtime.primitives import await_inputs
 MERGE = tl.constexpr(5)  # a split query's sequence, token, first slot, slots from one segment to the next, and segments
 OWN = tl.constexpr(8)  # the sequences whose entries one program writes
 _SCAN = tl.constexpr(256)
+_AHEAD = tl.constexpr(2**30)  # above any span
 _WRITE = tl.constexpr(16)
 
 
@@ -71,6 +72,12 @@ def _parts(sequences: Sequences, share: tl.tensor, TRAITS: tl.constexpr, TOKENS:
 
 
 @triton.jit
+def _rank(sequences: Sequences, parts: tl.tensor) -> tl.tensor:
+    """Higher ranks come first: sequences of several tiles, then those of one, and then the split ones."""
+    return tl.where(parts > 1, -1, tl.where(sequences.tiles > 1, _AHEAD + sequences.span, sequences.span))
+
+
+@triton.jit
 def _fair_share(
     lengths: Lengths, sizes: Sizes, units: tl.tensor, slots: tl.tensor, TRAITS: tl.constexpr, TOKENS: tl.constexpr
 ) -> tl.tensor:
@@ -118,7 +125,10 @@ def list_work(
     """One program writes the entries of OWN sequences. It finds their place from all lengths, and waits for none.
 
     Whole sequences come first, the longest in front and each from its last tile back. The segments of split ones, which
-    are short, fill in at the end. `room` is how many entries the list holds, and `merges` is None if nothing may split.
+    are short, fill in at the end. In a paged batch, the tiles of prompts alternate with those of decodes, since the
+    first wait on the matrix unit and the second on memory.
+
+    `room` is how many entries the list holds, and `merges` is None if nothing may split.
     """
     await_inputs()
     sizes, lengths = revealed(disguised), Lengths(query_starts, query_lengths, key_starts, key_lengths)
@@ -128,17 +138,21 @@ def list_work(
     if merges is not None:
         share = _fair_share(lengths, sizes, units, slots, TRAITS, TOKENS)
         parts = _parts(own, share, TRAITS, TOKENS)
-    rank = tl.where(parts > 1, -1, own.span)
+    rank = own.span if merges is None else _rank(own, parts)
 
     first_entry, first_slot, first_merge = ids * 0, ids * 0, ids * 0
-    entries, merged = tl.zeros((_SCAN,), tl.int32), tl.zeros((_SCAN,), tl.int32)
-    for start in range(0, sizes.sequences, _SCAN):
-        other_ids = start + tl.arange(0, _SCAN)
+    SCAN: tl.constexpr = 4 * _SCAN if merges is None else _SCAN
+    entries = tl.zeros((SCAN,), tl.int32)
+    merged, prompts = entries, entries
+    for start in range(0, sizes.sequences, SCAN):
+        other_ids = start + tl.arange(0, SCAN)
         other = _read(other_ids, lengths, sizes, TRAITS, TOKENS)
-        other_parts = tl.full((_SCAN,), 1, tl.int32)
+        other_parts, other_rank = tl.full((SCAN,), 1, tl.int32), other.span
         if merges is not None:
             other_parts = _parts(other, share, TRAITS, TOKENS)
-        other_rank = tl.where(other_parts > 1, -1, other.span)[None, :]
+            other_rank = _rank(other, other_parts)
+            prompts += tl.where(other_rank >= _AHEAD, other.tiles, 0)
+        other_rank = other_rank[None, :]
         ahead = (other_rank > rank[:, None]) | ((other_rank == rank[:, None]) & (other_ids[None, :] < ids[:, None]))
         first_entry += tl.sum(tl.where(ahead, (other.tiles * other_parts)[None, :], 0), 1)
         entries += other.tiles * other_parts
@@ -147,13 +161,17 @@ def list_work(
             first_slot += tl.sum(tl.where(ahead, (split_queries * other_parts)[None, :], 0), 1)
             first_merge += tl.sum(tl.where(ahead, split_queries[None, :], 0), 1)
             merged += split_queries
+    count = tl.sum(entries)
+    leading = count if merges is None else tl.sum(prompts)
     if tl.program_id(0) == 0:
-        tl.store(work, tl.minimum(tl.sum(entries), room))
+        tl.store(work, tl.minimum(count, room))
         tl.store(work + 1, tl.sum(merged))
 
     ids, parts, first_slot = ids[:, None], parts[:, None], first_slot[:, None]
     own = Sequences(*[field[:, None] for field in own])
-    _write_entries(work, room, first_entry[:, None], first_slot, ids, own, parts, sizes, TRAITS, TOKENS)
+    _write_entries(
+        work, room, (leading, count - leading), first_entry[:, None], first_slot, ids, own, parts, sizes, TRAITS, TOKENS
+    )
     if merges is not None:
         _write_merges(merges + first_merge[:, None] * MERGE, first_slot, ids, own, parts)
 
@@ -162,6 +180,7 @@ def list_work(
 def _write_entries(
     work: tl.tensor,
     room: tl.tensor,
+    counts: tl.tuple,
     first_entry: tl.tensor,
     first_slot: tl.tensor,
     ids: tl.tensor,
@@ -171,6 +190,8 @@ def _write_entries(
     TRAITS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
+    """`counts` are those of the leading entries and of the others, which alternate while both last."""
+    leading, others = counts
     for start in range(0, tl.max(own.tiles * parts), _WRITE):
         backwards = start + tl.arange(0, _WRITE)[None, :]
         nth = own.tiles * parts - 1 - backwards
@@ -183,6 +204,8 @@ def _write_entries(
         slot = tl.where(parts > 1, first_slot + part * own.queries + token, WHOLE)
         fields = (ids, own.first_query + token, queries, position, own.first_key, begin, end, slot)
         entry = first_entry + backwards
+        later = entry - leading
+        entry = tl.where(later < 0, entry + tl.minimum(entry, others), later + tl.minimum(later + 1, leading))
         for field in tl.static_range(ENTRY):
             tl.store(work + HEADER + entry * ENTRY + field, fields[field], (nth >= 0) & (entry >= 0) & (entry < room))
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from truetile.formats.dense import Strided
-from truetile.formats.language import tile_pointers
+from truetile.formats.language import nvidia_generation, tile_pointers
 from truetile.ops.linear.partials import Partials, add_partials, fold, leave_partials
 from truetile.ops.linear.rounding import activated, settle
 from truetile.runtime.primitives import await_inputs, overlaps_launches
@@ -146,6 +146,7 @@ def chain(
     """Each weight's fp32 total over one segment, or over all of them. With one weight the second total stays zero."""
     FOLDS: tl.constexpr = FORM.segment_depth > 0 and not PLAN.split
     UP_FOLDS: tl.constexpr = FORM.up_segment_depth > 0 and not PLAN.split
+    DECODES: tl.constexpr = FORM.packed and PLAN.column_tile >= 64
     total = tl.full((PLAN.column_tile, PLAN.row_tile), 0.0, tl.float32)
     up_total = tl.full((PLAN.column_tile, PLAN.row_tile), 0.0, tl.float32)
     earlier, up_earlier = total, up_total
@@ -164,6 +165,10 @@ def chain(
             up_weights = _weight_tile(sources[2], column, start, sizes, UP_DECODER, FORM, PLAN)
             up_total = tl.dot(up_weights, inputs, up_total, input_precision="ieee")
         total = tl.dot(weights, inputs, total, input_precision="ieee")
+        if DECODES and nvidia_generation() == 90:
+            total = _awaited(total)
+            if FORM.paired:
+                up_total = _awaited(up_total)
         if FOLDS:
             if (step + 1) % (FORM.segment_depth // PLAN.depth_tile) == 0:
                 earlier, total = fold(earlier, total), tl.full(total.shape, 0.0, tl.float32)
@@ -175,6 +180,12 @@ def chain(
     if UP_FOLDS:
         up_total = fold(up_earlier, up_total)
     return total, up_total
+
+
+@triton.jit
+def _awaited(total: tl.tensor) -> tl.tensor:
+    """Triton would leave a wgmma running while the next step decodes into the registers that it reads."""
+    return tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, False, 1)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from truetile.ops.linear.kernels import matmul
 from truetile.ops.linear.partials import Partials
 from truetile.ops.linear.plan import PLANNER
 from truetile.ops.linear.segments import segment_depth
-from truetile.ops.linear.tiles import MatmulPlan, Problem, Scheduled, Streamed, Unpacking
+from truetile.ops.linear.tiles import MatmulPlan, Problem, Scheduled, Streamed, Unpacking, decodes_cheaply
 from truetile.ops.linear.unpacking import unpack
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.runtime.counters import counter
@@ -33,6 +33,7 @@ class Form:
     segment_depth: int = 0  # 0 is one chain
     up_segment_depth: int = 0
     segments: int = 1  # the programs that share a tile
+    packed: bool = False
 
 
 class _Call(NamedTuple):
@@ -95,6 +96,7 @@ def _problem(call: _Call) -> Problem:
         out_copyable=all(matrix is None or (is_aligned(matrix) and _vectorises(matrix)) for matrix in (out, residual)),
         packed=len(matrices) <= len(weights),
         slabs=all(isinstance(each, Packed) for each in weights),
+        cheap=all(isinstance(each, Packed) and decodes_cheaply(each.format.name) for each in weights),
         segment_depth=segment_depths[0],
         up_segment_depth=segment_depths[1] if paired else 0,
     )
@@ -143,7 +145,17 @@ def _run_gluon(arch: Arch, call: _Call, problem: Problem, plan: Scheduled | Stre
     )
     if isinstance(plan, Streamed):
         partials = _partials(x.device, tiles, problem, plan)
-        launch(matmul_streamed, tiles * segments, x.device, arch, plan, _strided(x), partials, *arguments)
+        launch(
+            matmul_streamed,
+            tiles * segments,
+            x.device,
+            arch,
+            plan,
+            _strided(x),
+            partials,
+            *arguments,
+            maxnreg=plan.registers,
+        )
     else:
         programs, inputs = min(tiles, arch.compute_units), input_tiles(x, plan.row_tile)
         launch(matmul_scheduled, programs, x.device, arch, plan, inputs, *arguments, maxnreg=REGISTERS_AT_LAUNCH)
@@ -169,6 +181,7 @@ def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> N
         segment_depth=problem.segment_depth,
         up_segment_depth=problem.up_segment_depth,
         segments=problem.segments if plan.split else 1,
+        packed=problem.packed,
     )
     programs = tiles * form.segments
     launch(

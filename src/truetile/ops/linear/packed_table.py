@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from truetile.arch import Family
-from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Scheduled, Streamed
+from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Problem, Scheduled, Streamed
 
 _ANY = float("inf")
 
@@ -59,22 +59,25 @@ SCHEDULED = tuple(
 )
 
 
-def streamed(rows: int, split: bool) -> Iterator[Streamed]:
-    def tile(row_tile: int, columns: int, lookahead: int, overlaps: bool = True) -> Streamed:
-        return Streamed(
-            row_tile=row_tile,
-            column_tile=columns,
-            depth_tile=PACKED_STEP,
-            warps=columns // 16,
-            stages=3 if row_tile <= 32 else 2,
-            split=split,
-            lookahead=lookahead,
-            overlaps=overlaps,
-        )
-
-    tall = min(max(rows, 8), 64)
-    for overlaps in (True, False):
-        yield from (tile(tall, 64, lookahead, overlaps) for lookahead in ((8, 0, 4, 16) if tall <= 16 else (8,)))
-        yield tile(tall, 128, 8, overlaps)
-        if tall == 64:
-            yield from (tile(32, columns, 8, overlaps) for columns in (64, 128))
+def streamed(problem: Problem) -> Iterator[Streamed]:
+    """The default first. Four slabs ahead in each of 500 programs is about all that L2 keeps until it is read."""
+    rows, ahead = min(max(problem.rows, 8), 64), 4 // problem.weights
+    base = Streamed(
+        row_tile=rows,
+        column_tile=64,
+        depth_tile=PACKED_STEP,
+        warps=4,
+        stages=3 if rows <= 32 else 2,
+        split=problem.segments > 1,
+        lookahead=ahead,
+        registers=128 if rows * problem.weights <= 32 else 168,
+        overlaps=problem.cheap and rows <= 16,
+    )
+    yield base
+    yield from (replace(base, lookahead=lookahead) for lookahead in (0, ahead // 2, 3 * ahead // 2))
+    yield replace(base, overlaps=not base.overlaps)
+    yield replace(base, registers=168 if base.registers == 128 else 255)
+    yield replace(base, stages=base.stages + 1)
+    yield replace(base, column_tile=128, warps=8, registers=128 if rows * problem.weights <= 64 else 255)
+    if rows == 64:
+        yield replace(base, row_tile=32, stages=3)

@@ -21,6 +21,7 @@ from truetile.planning import Evidence, Plan, Planner, ceil_div
 FEW_ROWS = 16
 _MOST_SPLIT_ROWS = 128  # beyond this, the partial sums outweigh the weights many times
 _UNPACKS_FROM_ROWS = 1024
+_SCHEDULED_ROWS_IF_DEAR = 1024  # the most at which a format that is dear to decode does better in the scheduled kernel
 _UNPACKED_GRAIN = 256  # columns: every tile divides it
 
 # Of the scheduled kernel: the totals that a thread can hold, and a tile's fixed cost, counted in rows.
@@ -125,7 +126,11 @@ def rule(problem: Problem, arch: Arch) -> Plan:
 def _packed_rule(problem: Problem, arch: Arch) -> Plan:
     if problem.rows <= 64 and (streamed := _streamed(problem, arch)):
         return replace(streamed[0], why="few rows wait on the weights, which many small programs stream")
-    if problem.rows > 64 and (scheduled := _scheduled(problem, arch)):
+    if (
+        problem.rows > 64
+        and (problem.cheap or problem.rows <= _SCHEDULED_ROWS_IF_DEAR)
+        and (scheduled := _scheduled(problem, arch))
+    ):
         # Its programs stay resident, so a last round that is nearly empty costs as much as a full one.
         best = min(
             scheduled,
@@ -156,7 +161,7 @@ def streamed_tiles(problem: Problem, arch: Arch) -> list[Streamed]:
     """The streamed kernel's plans, if it can read the input. It never folds."""
     if not (_suits_gluon(problem, arch) and problem.vectorised):
         return []
-    return list(packed_table.streamed(problem.rows, split=problem.segments > 1))
+    return list(packed_table.streamed(problem))
 
 
 def _streamed(problem: Problem, arch: Arch) -> list[Streamed]:

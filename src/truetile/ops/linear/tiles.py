@@ -15,6 +15,11 @@ _SCHEDULED_STORE_BYTES = 33 * KIB
 SCRATCH_BYTES = 128 * KIB * KIB  # the most that one call holds of decoded weights
 
 
+def decodes_cheaply(format: str) -> bool:
+    """Whether a format's weights are decoded in 16-bit pairs, as a rule. That takes half the instructions."""
+    return format.startswith("MLX") and not format.startswith("MLX8")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     rows: int  # rounded up to a power of two, so that a few dry runs meet every plan
@@ -29,6 +34,7 @@ class Problem:
     out_copyable: bool = True  # and so are the output and the residual
     packed: bool = False  # some weight needs a decoder
     slabs: bool = False  # every weight is stored in slabs
+    cheap: bool = False  # and decodes cheaply
     segment_depth: int = 0  # from the numerics; 0 is one chain
     up_segment_depth: int = 0
 
@@ -108,6 +114,7 @@ class Streamed(MatmulPlan):
     """The streamed Hopper kernel. A stage holds the input of two products."""
 
     lookahead: int  # how many slabs ahead the weights are asked into L2
+    registers: int  # the most for a thread, which sets how many programs share a compute unit
     overlaps: bool = True  # a step's second slab is decoded while its first multiplies, which takes 32 more registers
 
     def shared_bytes(self, problem: Problem, arch: Arch) -> int:

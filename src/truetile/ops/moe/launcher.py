@@ -100,17 +100,17 @@ def _multiply(
     parts = ceil_div(work.grouping.row_tile, plan.row_tile)  # a chip may not hold a whole listed tile
     out = x.new_empty((work.pairs, columns))
     programs = len(work.tile_list) * parts * ceil_div(columns, plan.column_tile)
-    form = Form(activation, depth % plan.depth_tile != 0, has_far_strides(x), paired=up is not None)
-    kernel, second, copies = expert_matmul, up, []
+    form = Form(activation, depth % plan.depth_tile != 0, has_far_strides(x), paired=one.paired, packed=one.packed)
+    kernel, second, copies, options = expert_matmul, up, [], {}
     if isinstance(plan, matmul.Streamed):
         from truetile.ops.moe.hopper import expert_matmul_streamed
 
-        kernel, second = expert_matmul_streamed, up or weight
+        kernel, second, options = expert_matmul_streamed, up or weight, {"maxnreg": plan.registers}
     else:
         plains = (weight.plain, None if up is None else up.plain)
         copies = [*(_tiles(plan.copy_engine, plain, plan.column_tile, plan.depth_tile) for plain in plains), len(x)]
     operands = (Strided(x, *x.stride()), work.order, work.tile_list, weight.stored, second and second.stored, out)
     sizes = (parts, experts, pitch, columns, depth, pairs_a_row)
     decoders = (weight.decoder, second and second.decoder)
-    launch(kernel, programs, x.device, arch, plan, *operands, *copies, *sizes, *decoders, form, plan)
+    launch(kernel, programs, x.device, arch, plan, *operands, *copies, *sizes, *decoders, form, plan, **options)
     return out

@@ -27,7 +27,7 @@ def choose_experts(
     token = tl.program_id(0).to(tl.int64) * PLAN.rows + tl.arange(0, PLAN.rows)[:, None]
     expert = tl.arange(0, PLAN.columns)[None, :]
     inside = (token < tokens) & (expert < EXPERTS)
-    await_inputs()
+    await_inputs(BRIEF=True)
     given = tl.load(logits + token * EXPERTS + expert, inside, float("-inf"))
     # Integers in the order of the logits, with NaN on top, so that even a row of NaN picks distinct, real experts.
     bits = given.to(tl.int32, bitcast=True)
@@ -67,7 +67,7 @@ def list_tiles(
     that no expert needs have no rows.
     """
     expert, lanes = tl.program_id(0), tl.arange(0, CHUNK)
-    await_inputs()
+    await_inputs(BRIEF=True)
     lower = tl.zeros((CHUNK,), tl.int32)
     for start in range(0, pairs, CHUNK):
         chosen = tl.load(ids + start + lanes, start + lanes < pairs, -1)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from truetile.ops.case import same_bits
+from truetile.runtime import counters
 from truetile.tools.bench import plans, timing
 from truetile.tools.bench.results import Role, one_line
 from truetile.tools.bench.workload import CHECKED, Contender, Inputs, Order, Outputs, Workload
@@ -41,6 +42,7 @@ class Contest(Workload):
     def measure(self, order: Order) -> dict[str, Any]:
         copies = self.copies(order)
         torch.manual_seed(0)
+        counters.start_afresh()
         heat = _Heat(order, copies)
         for contender in self.contenders(Inputs(order.device, copies)):
             for variant in heat.enter(contender):

@@ -1,5 +1,6 @@
 """Which plans a contender of ours runs under, and running it under another."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
@@ -42,10 +43,15 @@ def choices_of(contender: Contender) -> list[Choice]:
 
 def variants(contender: Contender, choices: Sequence[Choice]) -> list[Contender]:
     """The contender under each plan that the rules did not pick, changing one planner's answer at a time."""
-    return [_forced(contender, choice, plan) for choice in choices for plan in choice.candidates if plan != choice.plan]
+    found, asked = [], Counter[str]()
+    for choice in choices:
+        asked[choice.op] += 1
+        title = choice.op + f" {asked[choice.op]}" * (asked[choice.op] > 1)
+        found += [_forced(contender, title, choice, plan) for plan in choice.candidates if plan != choice.plan]
+    return found
 
 
-def _forced(contender: Contender, choice: Choice, plan: Plan) -> Contender:
+def _forced(contender: Contender, title: str, choice: Choice, plan: Plan) -> Contender:
     def force(op: str, problem: Any, default: Plan, candidates: Sequence[Plan]) -> Plan:
         return plan if (op, problem) == (choice.op, choice.problem) else default
 
@@ -58,7 +64,7 @@ def _forced(contender: Contender, choice: Choice, plan: Plan) -> Contender:
 
         return forced_call
 
-    return replace(contender, name=f"{choice.op}: {spell(plan)}", role=Role.CANDIDATE, prepare=prepare)
+    return replace(contender, name=f"{title}: {spell(plan)}", role=Role.CANDIDATE, prepare=prepare)
 
 
 @contextmanager

@@ -120,6 +120,7 @@ class Linear(Call):
             out_copyable=self.columns % 16 == 0,
             packed=any(packed),
             slabs=all(packed),
+            cheap=all(map(tiles.decodes_cheaply, self.formats)),
             segment_depth=segment * packed[0],
             up_segment_depth=segment * (self.paired and packed[-1]),
         )
@@ -129,7 +130,9 @@ class Linear(Call):
             return
         yield Question("unpacking", linear.PLANNER, problem)
         for columns in dict.fromkeys((min(plan.columns, self.columns), (self.columns - 1) % plan.columns + 1)):
-            yield Question("product", linear.PLANNER, replace(problem, columns=columns, packed=False, slabs=False))
+            yield Question(
+                "product", linear.PLANNER, replace(problem, columns=columns, packed=False, slabs=False, cheap=False)
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,13 +10,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from truetile.ops.attention import plan
 from truetile.ops.attention.arguments import Sizes
+from truetile.ops.attention.hopper.plan import WARPGROUP_ROWS
 from truetile.ops.attention.items import Item
+from truetile.ops.attention.records import COPY_COLUMNS
 from truetile.runtime.gluon import barrier
 
-ROWS = gl.constexpr(plan.WARPGROUP_ROWS)
-COLUMNS = gl.constexpr(plan.COPY_COLUMNS)
+ROWS = gl.constexpr(WARPGROUP_ROWS)
+COLUMNS = gl.constexpr(COPY_COLUMNS)
 NO_MORE = gl.constexpr(-1)
 _ITEMS_AHEAD = gl.constexpr(4)
 
@@ -34,6 +35,7 @@ class Channels(NamedTuple):
     k: Ring
     v: Ring
     v_loaded: Any  # full, but not yet scrubbed
+    turns: Any  # one barrier for each warpgroup
 
 
 @gluon.constexpr_function
@@ -50,7 +52,7 @@ def scrubs(traits: Any) -> bool:
 @gluon.constexpr_function
 def head_block(traits: Any) -> int:
     """Q and K are held in blocks of this many columns, because a buffer's width must be a power of two."""
-    return traits.head_width if traits.head_width == traits.copied_head else plan.COPY_COLUMNS
+    return traits.head_width if traits.head_width == traits.copied_head else COPY_COLUMNS
 
 
 @gluon.jit
@@ -76,7 +78,7 @@ def _tiles(
 
 @gluon.jit
 def _words() -> Any:
-    return gl.allocate_shared_memory(gl.int32, [_ITEMS_AHEAD, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return gl.allocate_shared_memory(gl.int32, [_ITEMS_AHEAD, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
@@ -90,7 +92,7 @@ def allocate(DTYPE: gl.constexpr, TRAITS: gl.constexpr, PLAN: gl.constexpr) -> C
     values = _tiles(DTYPE, PLAN.stages, 1, TILE, TRAITS.copied_value, GROUPS)
     items = Ring(_words(), _barriers(_ITEMS_AHEAD, 1), _barriers(_ITEMS_AHEAD, GROUPS + 1 + scrubs(TRAITS)))
     loaded = _barriers(PLAN.stages, 1) if scrubs(TRAITS) else values.full
-    return Channels(items, _words(), queries, keys, values, loaded)
+    return Channels(items, _words(), queries, keys, values, loaded, [_barriers(1, 1) for _ in (0, 1, 2)[:GROUPS]])
 
 
 @gluon.jit
@@ -119,12 +121,14 @@ def _one_word(warps: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def write_word(words: gl.shared_memory_descriptor, slot: gl.tensor, value: gl.tensor) -> None:
-    words.index(slot).store(gl.full((1,), value, gl.int32, _one_word(gl.num_warps())))
+    """Each thread has a word of its own. Only the first is read, and its thread is the one that signals."""
+    THREADS: gl.constexpr = 32 * gl.num_warps()
+    words.index(slot).slice(0, THREADS).store(gl.full((THREADS,), value, gl.int32, _one_word(gl.num_warps())))
 
 
 @gluon.jit
 def read_word(words: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.tensor:
-    return words.index(slot).load(_one_word(gl.num_warps())).item()
+    return words.index(slot).slice(0, 1).load(_one_word(gl.num_warps())).item()
 
 
 @gluon.jit

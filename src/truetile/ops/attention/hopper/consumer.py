@@ -87,7 +87,7 @@ def consume(
             needed = tiles_until(item, seen_until(last, item, sizes, TRAITS), TRAITS)
             counts = (nth_item, nth_tile, needed)
             total = _sweep(item, rows, channels, earlier, counts, scale, sizes, TRAITS, PLAN, GROUP)
-            _pass_over(channels, nth_tile + needed, nth_tile + tiles)
+            _pass_over(channels, nth_tile + needed, nth_tile + tiles, PLAN, GROUP)
             token, head, live = rows_of(item, rows, sizes, PLAN)
             if scrubs(TRAITS):
                 spoilt = read_word(channels.spoilt, slot_of(channels.items.full, nth_item))
@@ -103,7 +103,7 @@ def consume(
         else:
             wait(channels.q[GROUP].full, nth_item)
             signal(channels.q[GROUP].free, nth_item)
-            _pass_over(channels, nth_tile, nth_tile + tiles)
+            _pass_over(channels, nth_tile, nth_tile + tiles, PLAN, GROUP)
         signal(channels.items.free, nth_item)
         nth_item, nth_tile = nth_item + 1, nth_tile + tiles
         index = receive(channels.items, nth_item)
@@ -137,44 +137,39 @@ def _sweep(
     values = gl.zeros((ROWS, WIDTH), gl.float32, VALUES)
 
     queries = _take_queries(channels.q[GROUP], nth_item, TRAITS, PLAN)
+    _take_turn(channels, first_tile, "products", PLAN, GROUP)
     scoring = _start_scores(queries, channels.k, first_tile, TILE)
+    _end_turn(channels, first_tile, "products", PLAN, GROUP)
     if TRAITS.segmented:
         earlier.store(values)
         earlier_top, earlier_weight, bound = top, gl.zeros_like(top), next_bound(item.begin, TRAITS)
     scores, last = warpgroup_mma_wait(0, (scoring,)), first_tile + tiles - 1
-    if PLAN.scores_ahead:  # past the end it scores the last tile again, since a wgmma in a branch would be serialised
-        scoring = _start_scores(queries, channels.k, gl.minimum(first_tile + 1, last), TILE)
-    else:
-        _release_operands(channels, nth_item, first_tile, last, PLAN, GROUP)
+    _release_operands(channels, nth_item, first_tile, last, PLAN, GROUP)
     scores = _masked(scores, item.begin, open_end, positions, item, sizes, TRAITS)
+    _take_turn(channels, first_tile, "softmax", PLAN, GROUP)
     weights, _, top, lanes = softmax.step(scores, top, lanes, scale, _align)
+    _end_turn(channels, first_tile, "softmax", PLAN, GROUP)
     rounded = _round_in_pairs(weights, DTYPE)
-    if PLAN.scores_ahead:
-        ahead = warpgroup_mma_wait(0, (scoring,))
-        _release_operands(channels, nth_item, first_tile, last, PLAN, GROUP)
 
     for tile in range(1, tiles):
-        # The matrix unit scores this tile or the next, and weighs the last one's values, while the warps exponentiate.
+        # The matrix unit scores this tile, and then weighs the last one's values while the warps exponentiate.
         nth, start = first_tile + tile, item.begin + tile * TILE
-        scoring = _start_scores(queries, channels.k, gl.minimum(nth + 1, last) if PLAN.scores_ahead else nth, TILE)
+        _take_turn(channels, nth, "products", PLAN, GROUP)
+        scoring = _start_scores(queries, channels.k, nth, TILE)
         weighing = _start_values(channels, rounded, values, nth - 1)
-        if PLAN.scores_ahead:
-            scores = ahead
-        else:
-            scores = warpgroup_mma_wait(1, (scoring,))
-            _release_operands(channels, nth_item, nth, last, PLAN, GROUP)
+        _end_turn(channels, nth, "products", PLAN, GROUP)
+        scores = warpgroup_mma_wait(1, (scoring,))
+        _release_operands(channels, nth_item, nth, last, PLAN, GROUP)
         scores = _masked(scores, start, open_end, positions, item, sizes, TRAITS)
         if TRAITS.segmented:  # an empty row makes the decay 0, which empties the values too
             ended_top, ended_lanes = top, lanes
             top, lanes = gl.where(start >= bound, HIDDEN, top), gl.where(start >= bound, 0.0, lanes)
+        _take_turn(channels, nth, "softmax", PLAN, GROUP)
         weights, decay, top, lanes = softmax.step(scores, top, lanes, scale, _align)
         # This wait passes at once. Its branch keeps the assembler from hoisting the next one above the exponentials.
         wait(channels.v.full, nth - 1)
-        if PLAN.scores_ahead:
-            ahead, values, rounded = warpgroup_mma_wait(0, (scoring, weighing, rounded))
-            _release_operands(channels, nth_item, nth, last, PLAN, GROUP)
-        else:
-            values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
+        _end_turn(channels, nth, "softmax", PLAN, GROUP)
+        values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
         signal(channels.v.free, nth - 1)
         rounded = _round_in_pairs(weights, DTYPE)
         if TRAITS.segmented:
@@ -192,6 +187,19 @@ def _sweep(
     if TRAITS.segmented:
         total = softmax.merge(Row(earlier_top, earlier_weight, earlier.load(VALUES)), total, scale, _align)
     return total
+
+
+@gluon.jit
+def _take_turn(channels: Channels, nth: gl.tensor, AT: gl.constexpr, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
+    """Every warpgroup has one turn at each key tile, also at one that it passes over."""
+    if PLAN.turns == AT:
+        wait(channels.turns[GROUP], nth, GROUP == 0)
+
+
+@gluon.jit
+def _end_turn(channels: Channels, nth: gl.tensor, AT: gl.constexpr, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
+    if PLAN.turns == AT:
+        signal(channels.turns[(GROUP + 1) % PLAN.warpgroups], nth)
 
 
 @gluon.jit
@@ -290,9 +298,13 @@ def _masked(
 
 
 @gluon.jit
-def _pass_over(channels: Channels, first: gl.tensor, stop: gl.tensor) -> None:
+def _pass_over(channels: Channels, first: gl.tensor, stop: gl.tensor, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
     """Let go of the tiles that only other warpgroups need."""
+    TURNS: gl.constexpr = PLAN.turns
     for nth in range(first, stop):
+        if TURNS != "none":
+            _take_turn(channels, nth, TURNS, PLAN, GROUP)
+            _end_turn(channels, nth, TURNS, PLAN, GROUP)
         wait(channels.k.full, nth)
         signal(channels.k.free, nth)
         wait(channels.v.full, nth)

@@ -74,7 +74,7 @@ def _any_not_finite(slots: gl.shared_memory_descriptor, slot: gl.tensor, TRAITS:
     """Sums value x 0, which is 0 unless a value is infinite or NaN."""
     CHUNKS: gl.constexpr = TRAITS.numerics.key_tile // 16 * (TRAITS.copied_value // COLUMNS)
     chunks, total = _as_words(slots, 16), gl.zeros((16, _WORDS), gl.int32, _LAYOUT)
-    for chunk in range(CHUNKS):
+    for chunk in gl.static_range(CHUNKS):
         words = chunks.index(slot * CHUNKS + chunk).load(_LAYOUT)
         total = gl.inline_asm_elementwise(_times_zero(slots.dtype), "=r,r,r", [words, total], gl.int32, True, 1)
     return gl.max(gl.max(total & 0x7FFF7FFF, 0), 0) != 0

@@ -90,9 +90,12 @@ def matmul_streamed(
 @gluon.jit
 def _fold_all(places: gl.tensor, live: gl.tensor, PITCH: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
     total = gl.full_like(places, 0.0, dtype=gl.float32)
-    SEGMENTS: gl.constexpr = FORM.segments
-    for segment in gl.static_range(SEGMENTS):
-        total = fold(total, gl.load(places + segment * PITCH, live, 0.0, cache_modifier=".cg"))
+    # Loads that are unrolled wait together, but their registers count against the main loop's occupancy.
+    TOGETHER: gl.constexpr = min(FORM.segments, 128 // places.shape[1])
+    for first in range(0, FORM.segments, TOGETHER):
+        for nth in gl.static_range(TOGETHER):
+            present = live & (first + nth < FORM.segments)
+            total = fold(total, gl.load(places + (first + nth) * PITCH, present, 0.0, cache_modifier=".cg"))
     return total
 
 
@@ -138,6 +141,8 @@ def stream(
     STEP: gl.constexpr = 1 if FORM.paired else 2
     SLOTS: gl.constexpr = PLAN.stages * STEP
     column, columns, begin, end = span
+    if not FORM.paired:  # it is the same already, but now the compiler can share its addresses
+        up = weight
     words = fetch(weight, column, columns, begin, COLUMNS, DECODER)
     other_words = fetch(up, column, columns, begin + STEP - 1, COLUMNS, UP_DECODER)
 

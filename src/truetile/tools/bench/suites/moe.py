@@ -59,7 +59,7 @@ class Layer(Contest):
         tokens = spread(self.tokens, 4)
 
         def experts(i: int) -> list[Weight]:
-            return [copies[(i + 1) % few.copies] for copies in stacks]
+            return [copies[_turn(i, inputs, few)] for copies in stacks]
 
         def under(plans: Callable[[], AbstractContextManager[None]]) -> Call:
             def call(i: int) -> Outputs:
@@ -105,7 +105,7 @@ class Layer(Contest):
         sampled = spread(pairs, 8)
 
         def call(i: int) -> Outputs:
-            return [torch._grouped_mm(a[i], b[(i + 1) % few.copies].mT, offs=ends[i]) for a, b in products]
+            return [torch._grouped_mm(a[i], b[_turn(i, inputs, few)].mT, offs=ends[i]) for a, b in products]
 
         def exact() -> torch.Tensor:
             owners = ids[CHECKED][sampled]
@@ -115,6 +115,11 @@ class Layer(Contest):
 
         check = Check(exact, lambda outputs: torch.cat([each[sampled] for each in outputs], 1), tolerance=1e-2)
         return Contender("torch._grouped_mm", Role.PEER, lambda: call, check)
+
+
+def _turn(call: int, inputs: Inputs, few: Inputs) -> int:
+    """Which copy of the experts a call reads. The checked call, which is the last, reads the first."""
+    return (call % inputs.copies + 1 - inputs.copies) % few.copies
 
 
 def _for_the_worst_case(op: str, problem: Any, default: Any, candidates: Sequence[Any]) -> Any:

@@ -1,0 +1,124 @@
+"""The scheduled kernel's tile and switches."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from truetile.arch import Arch
+from truetile.ops.attention.records import AttentionPlan, Pipeline, Problem, Traits, tile_count
+from truetile.planning import Evidence, ceil_div, ceil_power_of_two
+
+WARPGROUP_ROWS = 64  # the rows of one wgmma
+# Registers a thread, by the number of computing warpgroups: at launch, for those, and for the other warps.
+REGISTERS = {1: (168, 248, 88), 2: (168, 232, 40), 3: (128, 160, 32)}
+_HEIGHTS = tuple(warpgroups * WARPGROUP_ROWS for warpgroups in REGISTERS)
+
+# What a key tile takes with one, two and three warpgroups, and what starting and ending an item adds, in such steps.
+_STEP_COSTS = {1: 1.0, 2: 1.42, 3: 1.8}
+_ITEM_STEPS = 0.7
+_SHORT_QUERIES, _LONG_QUERIES = 1024, 2048
+_CACHED_KEYS_A_QUERY = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduledPlan(AttentionPlan):
+    copied_keys: int  # how many keys one copy fetches. A copy that lies wholly past an item's keys reads no memory
+    held_queries: bool = False  # queries stay in registers, and not in shared memory
+    skips_decay: bool = False  # a warp whose top scores did not move leaves its values alone
+    turns: str = "none"  # what the warpgroups do one after another: their "products" or their "softmax"
+
+    @property
+    def warpgroups(self) -> int:
+        return self.rows // WARPGROUP_ROWS
+
+
+def choose(problem: Problem, arch: Arch) -> ScheduledPlan:
+    traits, plan = problem.traits, _tile(problem, arch)
+    wide, long = traits.copied_value > 64, problem.queries >= _LONG_QUERIES
+    if traits.segmented:
+        switches = [(plan.warpgroups == 1, {"held_queries": True})]
+    else:
+        switches = [
+            (wide and (long or plan.warpgroups == 2), {"held_queries": True}),
+            (
+                long and plan.warpgroups > 1 and not traits.right and traits.head_size <= traits.value_size,
+                {"skips_decay": True},
+            ),
+        ]
+    for wanted, switch in switches:
+        if wanted and _fits(traits, switched := replace(plan, **switch), arch):
+            plan = switched
+    if traits.listed and not traits.paged and problem.queries <= _SHORT_QUERIES:
+        plan = replace(plan, copied_keys=32, why=f"{plan.why}; short copies spare the keys past a sequence's end")
+    return plan
+
+
+def variants(problem: Problem, arch: Arch) -> Iterator[ScheduledPlan]:
+    """The plans that differ from the rule's in one thing."""
+    base, traits = choose(problem, arch), problem.traits
+    plans = [
+        *(replace(base, rows=rows, held_queries=False, turns="none") for rows in _HEIGHTS if rows != base.rows),
+        *(replace(base, turns=turns) for turns in ("none", "products", "softmax") if base.warpgroups > 1),
+        *(
+            replace(base, copied_keys=keys)
+            for keys in (16, 32, traits.copied_keys)
+            if traits.listed and not traits.paged
+        ),
+        replace(base, stages=3),
+        replace(base, held_queries=not base.held_queries),
+        replace(base, skips_decay=not base.skips_decay),
+        replace(base, pack=1),
+    ]
+    return (plan for plan in plans if _fits(traits, plan, arch))
+
+
+def shared_bytes(traits: Traits, plan: AttentionPlan) -> int:
+    operands = plan.rows * traits.copied_head
+    operands += plan.stages * traits.numerics.key_tile * (traits.copied_head + traits.copied_value)
+    return 2 * operands + (4 * plan.rows * traits.copied_value if traits.segmented else 0) + 2560
+
+
+def _fits(traits: Traits, plan: ScheduledPlan, arch: Arch) -> bool:
+    """A computing thread holds scores, weights, values, perhaps queries, and some 30 odds and ends."""
+    queries = traits.copied_head // 4 if plan.held_queries else 0
+    registers = 3 * traits.numerics.key_tile // 4 + traits.copied_value // 2 + queries + 30
+    return registers <= REGISTERS[plan.warpgroups][1] and shared_bytes(traits, plan) <= arch.shared_bytes
+
+
+def _tile(problem: Problem, arch: Arch) -> ScheduledPlan:
+    traits, queries = problem.traits, ceil_power_of_two(problem.queries)
+    # The copy engine needs a power of two. Few queries pad the group up to one, and many take one that divides it.
+    pack = min(ceil_power_of_two(problem.group), WARPGROUP_ROWS)
+    if queries * pack > WARPGROUP_ROWS:
+        pack = math.gcd(problem.group, pack)
+    narrow = ScheduledPlan(
+        pipeline=Pipeline.SCHEDULED,
+        warps=4,
+        stages=2,
+        rows=WARPGROUP_ROWS,
+        pack=pack,
+        split=traits.segmented,
+        copied_keys=traits.copied_keys,
+        evidence=Evidence.MEASURED,
+    )
+    if queries * pack <= WARPGROUP_ROWS:
+        return replace(narrow, why="one warpgroup holds every query of a sequence")
+    if traits.paged:  # the plan follows the longest query run alone, so that an engine can compile all of them ahead
+        problem = replace(problem, sequences=1, queries=queries, keys=_CACHED_KEYS_A_QUERY * queries)
+    elif traits.listed:
+        problem = replace(problem, keys=problem.queries)
+    heights = (replace(narrow, rows=rows) for rows in _HEIGHTS)
+    plan = min((plan for plan in heights if _fits(traits, plan, arch)), key=lambda plan: _duration(problem, plan, arch))
+    return replace(plan, why=f"tiles of {plan.rows} rows best trade shared keys against idle compute units")
+
+
+def _duration(problem: Problem, plan: ScheduledPlan, arch: Arch) -> float:
+    """An estimate of the launch's time, in steps of one warpgroup alone."""
+    traits, tiles = problem.traits, tile_count(problem, plan)
+    longest = ceil_div(problem.keys, traits.numerics.key_tile) + _ITEM_STEPS
+    if traits.right:  # long tiles go first and short ones fill the gaps
+        mean = longest - min(problem.queries - plan.tokens, problem.keys) / traits.numerics.key_tile / 2
+        steps = max(longest, tiles * mean / arch.compute_units + _ITEM_STEPS)
+    else:
+        steps = longest * ceil_div(tiles, arch.compute_units)
+    return steps * _STEP_COSTS[plan.warpgroups]
