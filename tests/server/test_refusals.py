@@ -1,10 +1,11 @@
 """Bad requests get OpenAI's error shape, and name their field."""
 
 import json
+import threading
 
 import openai
 import pytest
-from serving import Endpoint, serving
+from serving import Endpoint, serving, wait_for
 from tiny_models import SETTINGS, edit_json, write_tiny_model
 
 import truetile
@@ -124,6 +125,23 @@ def test_the_limit_on_a_body_holds_with_or_without_its_length(served):
     assert served.fetch(COMPLETIONS, largest)[0] == 200
     for content in (largest + b" ", iter([largest, b" "])):
         assert f"{MOST_BYTES:,}" in error_of(served.fetch(COMPLETIONS, content), 413)["message"]
+
+
+def test_large_bodies_are_tokenized_in_turn_and_hold_up_no_small_one(served, monkeypatch):
+    encode, entered, released = served.engine.tokenizer.encode, [], threading.Event()
+
+    def slow(text, raw):
+        if text == "large":
+            entered.append(text)
+            released.wait(60)
+        return encode(text, raw=raw)
+
+    monkeypatch.setattr(served.engine.tokenizer, "encode", slow)
+    large = [served.send("/tokenize", b'{"prompt": "large"}'.ljust(2**18)) for _ in range(3)]
+    wait_for(lambda: entered)
+    assert served.complete(max_tokens=1).usage.completion_tokens == 1 and len(entered) == 1
+    released.set()
+    assert [json.load(connection.getresponse())["count"] for connection in large] == [5] * 3
 
 
 def test_a_key_guards_everything_but_health(engine):

@@ -26,7 +26,7 @@ class ChatTemplate:
         """
         given = dict(self.special_tokens, messages=messages, tools=None, documents=None, add_generation_prompt=True)
         if taken := given.keys() & (variables or {}):
-            raise InputError(f"chat_template_kwargs cannot set {min(taken)}: leave it out")
+            raise InputError(f"the template's {min(taken)} cannot be set: leave it out")
         try:
             return self._compiled.render({**given, **(variables or {})})
         except Exception as error:  # a template can raise whatever Python can

@@ -1,7 +1,7 @@
 """Text to token ids and back."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tokenizers
@@ -33,15 +33,15 @@ class Tokenizer:
     def encode(self, text: str, *, raw: bool) -> list[int]:
         """The tokens of `text` as it stands if `raw`, and otherwise as a user's turn in a chat."""
         _expect_unicode(text)
-        return self._tokens(text, raw) if raw else self.encode_chat([{"role": "user", "content": text}])
-
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, Any] | None = None
-    ) -> list[int]:
-        """The tokens of a conversation, up to where the assistant's next turn starts."""
+        if raw:
+            return self._tokens(text, raw)
         if self.chat is None:
             raise InputError("this model has no chat template: pass raw=True (--raw) to continue the prompt as it is")
-        return self._tokens(self.chat.render(messages, variables), raw=False)
+        return self.encode_rendered(self.chat.render([{"role": "user", "content": text}]))
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The tokens of what the chat template has written."""
+        return self._tokens(text, raw=False)
 
     def encode_bare(self, text: str) -> list[int]:
         """The tokens of `text`, with no start or end token added."""

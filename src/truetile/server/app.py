@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -9,8 +11,9 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from truetile.engine.api import Engine
 from truetile.server import bodies, prompts
-from truetile.server.bodies import Addressed, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from truetile.server.bodies import Addressed, ChatBody, CompletionBody, DetokenizeBody, Generating, TokenizeBody
 from truetile.server.driver import Driver, Job
 from truetile.server.errors import ApiError, Disconnected
 from truetile.server.exchange import Exchange
@@ -20,7 +23,9 @@ from truetile.server.metrics import Metrics
 from truetile.server.replies import ChatReply, CompletionReply
 
 BodyT = TypeVar("BodyT", bound=Addressed)
+ResultT = TypeVar("ResultT")
 
+_LARGE_BYTES = 2**17
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -30,26 +35,28 @@ class Routes:
         self.metrics, self.created = Metrics(self.engine), int(time.time())
         self.served = {"model": name, "system_fingerprint": f"fp_{self.engine.fingerprint}"}
         self.spellings = None if self.engine.tokenizer is None else Spellings(self.engine.tokenizer)
+        # Tokenizing can take hundreds of times a text's size. Large bodies take turns, and hold up no small one.
+        self._slow_lane = ThreadPoolExecutor(1)
 
     async def complete(self, request: Request) -> Response:
-        arrived, body = time.monotonic(), await self._read(request, CompletionBody)
-        self.driver.expect_room(len(body.prompt) * body.n)  # before the work of tokenizing
-        job = Job(await asyncio.to_thread(prompts.completion_choices, self.engine, body))
-        return Exchange(self.driver, CompletionReply(body, job, self.served, self.spellings), self.metrics, arrived)
+        arrived = time.monotonic()
+        body, choices = await self._prepare(request, CompletionBody, prompts.completion_choices)
+        reply = CompletionReply(body, Job(choices), self.served, self.spellings)
+        return Exchange(self.driver, reply, self.metrics, arrived)
 
     async def chat(self, request: Request) -> Response:
-        arrived, body = time.monotonic(), await self._read(request, ChatBody)
-        self.driver.expect_room(body.n)
-        job = Job(await asyncio.to_thread(prompts.chat_choices, self.engine, body))
-        return Exchange(self.driver, ChatReply(body, job, self.served, self.spellings), self.metrics, arrived)
+        arrived = time.monotonic()
+        body, choices = await self._prepare(request, ChatBody, prompts.chat_choices)
+        reply = ChatReply(body, Job(choices), self.served, self.spellings)
+        return Exchange(self.driver, reply, self.metrics, arrived)
 
     async def tokenize(self, request: Request) -> Response:
-        body = await self._read(request, TokenizeBody)
-        return JSONResponse(await asyncio.to_thread(prompts.tokenize, self.engine, body))
+        _, found = await self._prepare(request, TokenizeBody, prompts.tokenize)
+        return JSONResponse(found)
 
     async def detokenize(self, request: Request) -> Response:
-        body = await self._read(request, DetokenizeBody)
-        return JSONResponse(await asyncio.to_thread(prompts.detokenize, self.engine, body))
+        _, found = await self._prepare(request, DetokenizeBody, prompts.detokenize)
+        return JSONResponse(found)
 
     async def models(self) -> Response:
         return JSONResponse({"object": "list", "data": [self._card()]})
@@ -75,18 +82,33 @@ class Routes:
             message = f"model {name!r} is not served here: ask for {self.name!r}"
             raise ApiError(message, "model", status=404, code="model_not_found")
 
-    async def _read(self, request: Request, kind: type[BodyT]) -> BodyT:
-        content = bytearray()
-        try:
-            async for piece in request.stream():
-                content += piece
-                if len(content) > bodies.MOST_BYTES:
-                    raise ApiError(f"the body is over {bodies.MOST_BYTES:,} bytes: send less at a time", status=413)
-        except ClientDisconnect:
-            raise Disconnected from None
-        body = await asyncio.to_thread(bodies.parse, kind, bytes(content))
-        self._expect_served(body.model)
-        return body
+    async def _prepare(
+        self, request: Request, kind: type[BodyT], work: Callable[[Engine, BodyT], ResultT]
+    ) -> tuple[BodyT, ResultT]:
+        """Read a body, then parse it and do `work` with it in another thread."""
+
+        def prepare() -> tuple[BodyT, ResultT]:
+            body = bodies.parse(kind, content)
+            self._expect_served(body.model)
+            if isinstance(body, Generating):
+                self.driver.expect_room(body.choices)  # before the work of tokenizing
+            return body, work(self.engine, body)
+
+        content = await _content(request)
+        lane = self._slow_lane if len(content) > _LARGE_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(lane, prepare)
+
+
+async def _content(request: Request) -> bytes:
+    content = bytearray()
+    try:
+        async for piece in request.stream():
+            content += piece
+            if len(content) > bodies.MOST_BYTES:
+                raise ApiError(f"the body is over {bodies.MOST_BYTES:,} bytes: send less at a time", status=413)
+    except ClientDisconnect:
+        raise Disconnected from None
+    return bytes(content)
 
 
 def build_app(driver: Driver, name: str, key: str | None) -> Gate:

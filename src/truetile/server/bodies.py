@@ -81,6 +81,10 @@ class Generating(Addressed):
     stream_options: StreamOptions | None = None
     user: str | None = None  # names the caller's own user, and asks for nothing
 
+    @property
+    def choices(self) -> int:
+        return self.n
+
     @field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, stop: Any) -> Any:
@@ -113,6 +117,10 @@ class CompletionBody(Generating):
     prompt: list[Any]  # each is a text or a list of token ids
     echo: bool = False
     logprobs: TopCount | None = None
+
+    @property
+    def choices(self) -> int:
+        return self.n * len(self.prompt)
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -197,7 +205,7 @@ BodyT = TypeVar("BodyT", bound=Body)
 
 def parse(kind: type[BodyT], content: bytes) -> BodyT:
     try:
-        fields = from_json(content, allow_inf_nan=False)
+        fields = from_json(content, allow_inf_nan=False, cache_strings=False)  # the cache would keep clients' text
     except ValueError as error:
         raise ApiError(f"the body is not valid JSON: {error}") from None
     try:

@@ -74,6 +74,7 @@ class Driver:
         self._thread.join()
 
     def expect_room(self, choices: int) -> None:
+        """This only reads, so any thread may call it."""
         if self.refusal is not None:
             raise ApiError(str(self.refusal), status=503)
         if choices > self.max_queue:

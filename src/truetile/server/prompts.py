@@ -88,14 +88,16 @@ def _conversation(engine: Engine, messages: Sequence[Message], variables: Mappin
     if tokenizer.chat is None:
         raise ApiError("messages need a chat template, and this model has none: use /v1/completions", "messages")
     try:
-        return tokenizer.encode_chat([message.for_template() for message in messages], variables)
+        text = tokenizer.chat.render([message.for_template() for message in messages], variables)
     except InputError as error:
-        raise ApiError(
-            str(error), "chat_template_kwargs" if "chat_template_kwargs" in str(error) else "messages"
-        ) from None
+        raise ApiError(f"chat_template_kwargs: {error}", "chat_template_kwargs") from None
     except CheckpointError as error:
         cause = one_line(error.__cause__ or error)
         raise ApiError(f"messages were refused by the model's chat template: {cause}", "messages") from None
+    try:
+        return tokenizer.encode_rendered(text)
+    except InputError as error:
+        raise ApiError(str(error), "messages") from None
 
 
 def _tokenizer(engine: Engine, param: str) -> Tokenizer:
