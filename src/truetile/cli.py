@@ -14,7 +14,10 @@ from typer import Option
 
 import truetile
 from truetile.commands import bench, serve
+from truetile.commands.check import check
+from truetile.commands.explain import explain
 from truetile.commands.model_options import Model, ModelOptions, with_model_options
+from truetile.commands.tune import tune
 from truetile.commands.verify import verify
 from truetile.engine.sampling import Sampling
 from truetile.tools import console
@@ -80,6 +83,11 @@ def doctor() -> None:
         print(finding)
     if any(finding.fatal for finding in findings):
         raise typer.Exit(1)
+
+
+app.command()(explain)
+app.command()(tune)
+app.command()(check)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -4,10 +4,11 @@ A warp decodes 16 columns of its own, straight into the matrix instruction's ope
 16 columns. Every row tile decodes its weights again, which makes long row tiles worth more than with dense weights.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from truetile.arch import Family
-from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Scheduled
+from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Problem, Scheduled, Streamed
 
 _ANY = float("inf")
 
@@ -56,3 +57,27 @@ SCHEDULED = tuple(
     Scheduled(row_tile=rows, column_tile=128, depth_tile=PACKED_STEP, warps=4, stages=stages, persistent=True)
     for rows, stages in ((64, 8), (128, 6), (256, 3))
 )
+
+
+def streamed(problem: Problem) -> Iterator[Streamed]:
+    """The default first. Four slabs ahead in each of 500 programs is about all that L2 keeps until it is read."""
+    rows, ahead = min(max(problem.rows, 8), 64), 4 // problem.weights
+    base = Streamed(
+        row_tile=rows,
+        column_tile=64,
+        depth_tile=PACKED_STEP,
+        warps=4,
+        stages=3 if rows <= 32 else 2,
+        split=problem.segments > 1,
+        lookahead=ahead,
+        registers=128 if rows * problem.weights <= 32 else 168,
+        overlaps=problem.cheap and rows <= 16,
+    )
+    yield base
+    yield from (replace(base, lookahead=lookahead) for lookahead in (0, ahead // 2, 3 * ahead // 2))
+    yield replace(base, overlaps=not base.overlaps)
+    yield replace(base, registers=168 if base.registers == 128 else 255)
+    yield replace(base, stages=base.stages + 1)
+    yield replace(base, column_tile=128, warps=8, registers=128 if rows * problem.weights <= 64 else 255)
+    if rows == 64:
+        yield replace(base, row_tile=32, stages=3)

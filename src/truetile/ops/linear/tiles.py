@@ -15,6 +15,11 @@ _SCHEDULED_STORE_BYTES = 33 * KIB
 SCRATCH_BYTES = 128 * KIB * KIB  # the most that one call holds of decoded weights
 
 
+def decodes_cheaply(format: str) -> bool:
+    """Whether a format's weights are decoded in 16-bit pairs, as a rule. That takes half the instructions."""
+    return format.startswith("MLX") and not format.startswith("MLX8")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     rows: int  # rounded up to a power of two, so that a few dry runs meet every plan
@@ -29,6 +34,7 @@ class Problem:
     out_copyable: bool = True  # and so are the output and the residual
     packed: bool = False  # some weight needs a decoder
     slabs: bool = False  # every weight is stored in slabs
+    cheap: bool = False  # and decodes cheaply
     segment_depth: int = 0  # from the numerics; 0 is one chain
     up_segment_depth: int = 0
 
@@ -104,6 +110,19 @@ class Scheduled(MatmulPlan):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Streamed(MatmulPlan):
+    """The streamed Hopper kernel. A stage holds the input of two products."""
+
+    lookahead: int  # how many slabs ahead the weights are asked into L2
+    registers: int  # the most for a thread, which sets how many programs share a compute unit
+    overlaps: bool = True  # a step's second slab is decoded while its first multiplies, which takes 32 more registers
+
+    def shared_bytes(self, problem: Problem, arch: Arch) -> int:
+        step = 2 // problem.weights * self.row_tile * self.depth_tile * problem.element_bytes
+        return max(self.stages * step, self.row_tile * self.column_tile * problem.out_bytes) + _BARRIER_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
 class Unpacking(Plan):
     """Decode the weights into scratch, some columns at a time, and multiply those under a dense plan."""
 
@@ -119,7 +138,8 @@ def fit(plan: MatmulPlan, problem: Problem, arch: Arch) -> MatmulPlan:
     if not (copy_engine or problem.vectorised):  # each element then needs registers for its address
         rows, columns, depth = min(rows, 32), min(columns, 64), min(depth, _SHORTEST_STEP)
     # A pair then has the same bytes in flight as one weight.
-    if problem.paired and depth > (PACKED_STEP if problem.packed else _SHORTEST_STEP):
+    whole_words = problem.packed and arch.family is not Family.RDNA  # there two decoded steps outgrow the registers
+    if problem.paired and depth > (PACKED_STEP if whole_words else _SHORTEST_STEP):
         depth //= 2
     if segment_depth := problem.segment_depth or problem.up_segment_depth:
         depth = math.gcd(depth, segment_depth)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from truetile.ops.case import same_bits
+from truetile.runtime import counters
 from truetile.tools.bench import plans, timing
 from truetile.tools.bench.results import Role, one_line
 from truetile.tools.bench.workload import CHECKED, Contender, Inputs, Order, Outputs, Workload
@@ -32,11 +33,16 @@ class Contest(Workload):
     def contenders(self, inputs: Inputs) -> list[Contender]:
         """Ours first."""
 
-    def measure(self, order: Order) -> dict[str, Any]:
+    def copies(self, order: Order) -> int:
+        """How many calls fill a graph."""
         guess = max(self.bytes / _BYTES_A_SECOND, self.flops / _FLOPS_A_SECOND)
         most = 1 if not order.timed else _SWEEP_MOST_COPIES if order.sweep else _MOST_COPIES
-        copies = min(max(round(_GRAPH_SECONDS / guess), 1), most if order.device.type == "cuda" else min(most, 2))
+        return min(max(round(_GRAPH_SECONDS / guess), 1), most if order.device.type == "cuda" else min(most, 2))
+
+    def measure(self, order: Order) -> dict[str, Any]:
+        copies = self.copies(order)
         torch.manual_seed(0)
+        counters.start_afresh()
         heat = _Heat(order, copies)
         for contender in self.contenders(Inputs(order.device, copies)):
             for variant in heat.enter(contender):
