@@ -44,9 +44,10 @@ def is_idle(served):
 @pytest.mark.parametrize("steps", [0, 3])
 def test_a_disconnect_frees_its_pages_and_its_place(engine, stream, steps):
     Brake(engine, steps)
+    engine._loop.runs_ahead = True  # as on a GPU, so that a step is in flight
     with serving(engine) as served:
         connection = served.send("/v1/completions", LONG | {"stream": stream, "n": 2})
-        wait_for(lambda: engine.busy and engine.counters().steps == steps)
+        wait_for(lambda: engine.busy and engine.counters().steps >= steps)
         assert steps == 0 or engine.counters().free_pages < engine.counters().pages
         connection.close()
         wait_for(lambda: is_idle(served))

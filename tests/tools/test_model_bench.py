@@ -62,7 +62,7 @@ def test_the_tests_have_llama_benchs_names_and_order():
 @pytest.mark.parametrize("trial", [Trial(20, 0), Trial(0, 5), Trial(20, 5), Trial(20, 0, 32, 3), Trial(0, 5, 32, 3)])
 def test_the_timed_steps_run_exactly_the_tokens_that_are_counted(trial, monkeypatch):
     engine, launched, marks = load_random(describe(SETTINGS), device="cpu"), [], []
-    launch = engine._runner.launch
+    launch, engine._loop.runs_ahead = engine._runner.launch, True  # as on a GPU
     monkeypatch.setattr(
         engine._runner, "launch", lambda chunks, *rest: launched.extend(chunks) or launch(chunks, *rest)
     )
