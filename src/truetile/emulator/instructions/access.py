@@ -63,6 +63,11 @@ def in_lds(waves: Waves, offsets: Array, size: int, lanes: Array | None) -> Acce
     return Access(lds, lds.locate(waves.programs, offsets, size, lanes), size, lanes)
 
 
+def unmasked(waves: Waves, addresses: Array) -> Array:
+    """On gfx1250 Triton masks a lane by an LDS address of 2**31 - 1 or more, which the hardware passes over."""
+    return waves.enabled() & (addresses < 2**31 - 1)
+
+
 def words_of(pieces: Array) -> Array:
     """Pieces of whole words, as one array of lanes for each word."""
     return pieces.view(np.uint32).reshape(*pieces.shape, -1).transpose(2, 0, 1).copy()

@@ -44,6 +44,10 @@ def _is_fnuz(instruction: Instruction) -> bool:
     return instruction.target.name == "gfx942"
 
 
+def _saturates(waves: Waves) -> Array:
+    return waves.registers[MODE] >> 23 & 1 == 1
+
+
 def _power_of_two(scale: Array) -> Array:
     """Only a scale's exponent counts."""
     return np.ldexp(1.0, (scale >> 23 & 255).view(np.int32) - 127)
@@ -74,8 +78,38 @@ def _to_fp8(instruction: Instruction, scaled: str | None, kind: str) -> Step:
     reads, scale = [value_of(each, "f32") for each in instruction.operands[1:3]], bits_of(instruction.operands[-1])
 
     def step(waves: Waves) -> None:
-        factor, saturate = _power_of_two(scale(waves)) if scaled else 1, waves.registers[MODE] >> 23 & 1 == 1
+        factor, saturate = _power_of_two(scale(waves)) if scaled else 1, _saturates(waves)
         low, high = (to_fp8(read(waves) / factor, kind, fnuz, saturate) for read in reads)
         write(waves, low | high << 8)
+
+    return step
+
+
+@builds(r"v_cvt_scale_pk8_(f32|f16|bf16)_(fp8|bf8)")
+def _from_eight_fp8(instruction: Instruction, to: str, kind: str) -> Step:
+    first, source, scale = instruction.operands
+    if scale.first is not None:
+        raise NotImplementedError("a scale in a register in")
+    table = to_bits(fp8_values(kind, False) * 2.0 ** (int(scale.constant) % 256 - 127), to)
+
+    def step(waves: Waves) -> None:
+        bits = [table[words >> start & 255] for words in waves.registers[source.span] for start in (0, 8, 16, 24)]
+        for word in range(first.count):
+            waves.set_vector(
+                first.index + word, bits[word] if to == "f32" else bits[2 * word] | bits[2 * word + 1] << 16
+            )
+
+    return step
+
+
+@builds(r"v_cvt_scalef32_pk8_(fp8|bf8)_f32")
+def _to_eight_fp8(instruction: Instruction, kind: str) -> Step:
+    (first, source, _), scale = instruction.operands, bits_of(instruction.operands[2])
+
+    def step(waves: Waves) -> None:
+        values = np.array(waves.registers[source.span]).view(np.float32) / _power_of_two(scale(waves))
+        codes = to_fp8(values, kind, False, _saturates(waves))
+        for word, (a, b, c, d) in enumerate((codes[:4], codes[4:])):
+            waves.set_vector(first.index + word, a | b << 8 | c << 16 | d << 24)
 
     return step

@@ -1,33 +1,49 @@
 """Loads and stores in a program's shared memory."""
 
-import numpy as np
-
-from truetile.emulator.instructions.access import HALF, SIZE, SIZES, Locate, in_lds, loading, set_words, storing
-from truetile.emulator.instructions.table import builds
+from truetile.emulator.instructions.access import (
+    HALF,
+    SIZE,
+    SIZES,
+    Access,
+    Locate,
+    in_lds,
+    loading,
+    set_words,
+    storing,
+    unmasked,
+)
+from truetile.emulator.instructions.table import builds, one_of
 from truetile.emulator.syntax import Instruction, Operand
 from truetile.emulator.waves import Step, Waves
 
+_TRANSPOSED = {"read_b64_tr_b16": (4, 16, 2), "read_b64_tr_b8": (8, 16, 1), "load_tr16_b128": (8, 8, 2)}
 
-def _at(address: Operand, offset: int, size: int) -> Locate:
-    index = address.index
-    return lambda waves: in_lds(waves, waves.registers[index] + offset, size, waves.lanes)
+
+def _at(instruction: Instruction, address: Operand, size: int, field: str = "offset", unit: int = 1) -> Locate:
+    index, offset, masks = address.index, instruction.modifier(field, 0) * unit, instruction.target.name == "gfx1250"
+
+    def locate(waves: Waves) -> Access:
+        addresses = waves.registers[index]
+        return in_lds(waves, addresses + offset, size, unmasked(waves, addresses) if masks else waves.lanes)
+
+    return locate
 
 
 @builds(f"ds_(?:read|load)_{SIZE}{HALF}")
 def _load(instruction: Instruction, size_name: str, half: str | None) -> Step:
     data, address = instruction.operands
-    return loading(_at(address, instruction.modifier("offset", 0), SIZES[size_name]), data, size_name, half)
+    return loading(_at(instruction, address, SIZES[size_name]), data, size_name, half)
 
 
 @builds(f"ds_(?:write|store)_{SIZE}{HALF}")
 def _store(instruction: Instruction, size_name: str, half: str | None) -> Step:
     address, data = instruction.operands
-    return storing(_at(address, instruction.modifier("offset", 0), SIZES[size_name]), data, size_name, half)
+    return storing(_at(instruction, address, SIZES[size_name]), data, size_name, half)
 
 
 def _at_two(instruction: Instruction, address: Operand, strided: str | None, size: int) -> list[Locate]:
     unit = size * (64 if strided else 1)
-    return [_at(address, instruction.modifier(name, 0) * unit, size) for name in ("offset0", "offset1")]
+    return [_at(instruction, address, size, field, unit) for field in ("offset0", "offset1")]
 
 
 @builds(r"ds_(?:read2|load_2addr)(st64|_stride64)?_(b32|b64)")
@@ -55,15 +71,15 @@ def _store_two(instruction: Instruction, strided: str | None, size_name: str) ->
     return step
 
 
-@builds(r"ds_(read_b64_tr_b16|load_tr16_b128)")
+@builds(f"ds_{one_of(_TRANSPOSED)}")
 def _load_transposed(instruction: Instruction, name: str) -> Step:
-    """A group of lanes loads a tile of halves by rows, and each lane keeps a column."""
-    (data, address), (rows, columns) = instruction.operands, (4, 16) if name == "read_b64_tr_b16" else (8, 8)
-    locate = _at(address, instruction.modifier("offset", 0), 2 * rows)
+    """A group of lanes loads a tile by rows, and each lane keeps a column."""
+    (data, address), (rows, columns, item_bytes) = instruction.operands, _TRANSPOSED[name]
+    locate = _at(instruction, address, rows * item_bytes)
 
     def step(waves: Waves) -> None:
         pieces = locate(waves).read()
-        turned = pieces.view(np.uint16).reshape(-1, rows, columns).transpose(0, 2, 1).copy()
+        turned = pieces.view(f"u{item_bytes}").reshape(-1, rows, columns).transpose(0, 2, 1).copy()
         set_words(waves, data.index, turned.view(pieces.dtype).reshape(waves.shape))
 
     return step

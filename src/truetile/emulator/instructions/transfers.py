@@ -12,6 +12,7 @@ from truetile.emulator.instructions.access import (
     in_lds,
     loading,
     storing,
+    unmasked,
     widened,
     words_of,
 )
@@ -109,7 +110,6 @@ def _load_to_lds(instruction: Instruction, space: str, size_name: str) -> Step:
 
 @builds(f"global_(load_async_to|store_async_from)_lds_{SIZE}")
 def _copy(instruction: Instruction, way: str, size_name: str) -> Step:
-    """Triton masks a lane by an LDS address that is negative as an int32."""
     operands, size, offset = instruction.operands, SIZES[size_name], instruction.modifier("offset", 0)
     loads = way == "load_async_to"
     local, address = (operands[0], operands[1:]) if loads else _data_and_address("global", operands)
@@ -117,7 +117,7 @@ def _copy(instruction: Instruction, way: str, size_name: str) -> Step:
 
     def step(waves: Waves) -> None:
         offsets, far = waves.registers[local.index] + offset % 2**32, locate(waves)
-        lanes = waves.enabled() & (waves.registers[local.index] < 2**31 - 1)
+        lanes = unmasked(waves, waves.registers[local.index])
         near, far = in_lds(waves, offsets, size, lanes), Access(far.memory, far.addresses, size, lanes)
         source, destination = (far, near) if loads else (near, far)
         destination.write(source.read())
