@@ -47,6 +47,8 @@ def _constant(value: float, kind: str) -> Array:
 def value_of(operand: Operand, kind: str, *, high: bool = False, bits: Read | None = None) -> Read:
     """An operand as a type, with its negation and absolute value."""
     read = bits or bits_of(operand, kind)
+    if operand.high and width(kind) != 16:
+        raise NotImplementedError("the half register in")
     if width(kind) == 16 and (high or operand.high):
         read = then(read, lambda words: words >> 16)
     sign = 1 << width(kind) - 1

@@ -1,5 +1,7 @@
 """Conversions between number formats."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from truetile.emulator.instructions.table import builds
@@ -60,6 +62,7 @@ def _from_fp8(instruction: Instruction, scaled: str | None, pair: str | None, to
         raise NotImplementedError("the instruction")
     picks = instruction.modifier("op_sel", [0, 0])
     start = 16 * (picks[0] or source.high) if pair else 8 * instruction.modifier("byte_sel", picks[0] + 2 * picks[1])
+    instruction.operands[1] = replace(source, high=False)
     codes, *scale = sources(instruction, ["b32", "f32"] if scaled else ["b32"])
 
     def step(waves: Waves) -> None:

@@ -130,6 +130,7 @@ INTEGER: Functions = {
 FLOAT: Functions = {
     **_ANY_NUMBER,
     **dict.fromkeys(("fma", "fmaak", "fmamk"), fma),
+    **dict.fromkeys(("mad", "madak", "madmk"), lambda a, b, c: flushed(flushed(flushed(a) * flushed(b)) + flushed(c))),
     **dict.fromkeys(("rcp", "rcp_iflag"), _approximated(np.reciprocal)),
     "maximum": _maximum,
     "minimum": _minimum,

@@ -1,5 +1,9 @@
 """Loads and stores in a program's shared memory."""
 
+from collections.abc import Callable
+
+import numpy as np
+
 from truetile.emulator.instructions.access import (
     HALF,
     SIZE,
@@ -13,10 +17,17 @@ from truetile.emulator.instructions.access import (
     unmasked,
 )
 from truetile.emulator.instructions.table import builds, one_of
+from truetile.emulator.memory import Array
 from truetile.emulator.syntax import Instruction, Operand
 from truetile.emulator.waves import Step, Waves
 
-_TRANSPOSED = {"read_b64_tr_b16": (4, 16, 2), "read_b64_tr_b8": (8, 16, 1), "load_tr16_b128": (8, 8, 2)}
+# An item's bytes, how many a lane loads, and from which lane each lane then takes each of its items.
+_TRANSPOSED: dict[str, tuple[int, int, Callable[[Array, Array], Array]]] = {
+    "read_b64_tr_b16": (2, 4, lambda lane, item: lane & ~15 | item << 2 | lane >> 2 & 3),
+    "read_b64_tr_b8": (1, 8, lambda lane, item: lane & ~15 | item << 1 | lane >> 3 & 1),
+    "load_tr16_b128": (2, 8, lambda lane, item: lane & ~7 | item),
+    "load_tr8_b64": (1, 8, lambda lane, item: lane & ~15 | item >> 2 << 3 | lane >> 1 & 4 | item & 3),
+}
 
 
 def _at(instruction: Instruction, address: Operand, size: int, field: str = "offset", unit: int = 1) -> Locate:
@@ -74,12 +85,12 @@ def _store_two(instruction: Instruction, strided: str | None, size_name: str) ->
 @builds(f"ds_{one_of(_TRANSPOSED)}")
 def _load_transposed(instruction: Instruction, name: str) -> Step:
     """A group of lanes loads a tile by rows, and each lane keeps a column."""
-    (data, address), (rows, columns, item_bytes) = instruction.operands, _TRANSPOSED[name]
-    locate = _at(instruction, address, rows * item_bytes)
+    (data, address), (item_bytes, items, source) = instruction.operands, _TRANSPOSED[name]
+    locate, lane = _at(instruction, address, items * item_bytes), np.arange(instruction.target.lanes)[:, None]
+    order = (source(lane, np.arange(items)) * items + lane % items).ravel()
 
     def step(waves: Waves) -> None:
         pieces = locate(waves).read()
-        turned = pieces.view(f"u{item_bytes}").reshape(-1, rows, columns).transpose(0, 2, 1).copy()
-        set_words(waves, data.index, turned.view(pieces.dtype).reshape(waves.shape))
+        set_words(waves, data.index, pieces.view(f"u{item_bytes}").take(order, 1).view(pieces.dtype))
 
     return step

@@ -7,7 +7,7 @@ import numpy as np
 from truetile.emulator.instructions.functions import COMPARISONS, FLOAT, INTEGER
 from truetile.emulator.instructions.table import builds, one_of
 from truetile.emulator.memory import Array
-from truetile.emulator.numbers import TYPES, fma, saturated, sign_extended
+from truetile.emulator.numbers import TYPES, saturated, sign_extended
 from truetile.emulator.operands import applying, lanewise, mask_of, result, set_mask, sources, value_of
 from truetile.emulator.syntax import EXEC, VCC, Instruction
 from truetile.emulator.waves import Step, Waves
@@ -26,10 +26,10 @@ def _float(instruction: Instruction, name: str, kind: str) -> Step:
     return lanewise(instruction, FLOAT[name], kind)
 
 
-@builds(r"[vs]_fmac_(f16|f32|f64)")
-def _accumulate(instruction: Instruction, kind: str) -> Step:
+@builds(r"[vs]_(fma|ma)c_(f16|f32|f64)")
+def _accumulate(instruction: Instruction, name: str, kind: str) -> Step:
     reads = [*sources(instruction, [kind, kind]), value_of(instruction.operands[0], kind)]
-    return applying(fma, result(instruction, kind), reads)
+    return applying(FLOAT["fma" if name == "fma" else "mad"], result(instruction, kind), reads)
 
 
 @builds(r"v_ldexp_(f32|f64)")
