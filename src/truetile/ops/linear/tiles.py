@@ -104,6 +104,18 @@ class Scheduled(MatmulPlan):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Streamed(MatmulPlan):
+    """The streamed Hopper kernel. A stage holds the input of two products."""
+
+    lookahead: int  # how many slabs ahead the weights are asked into L2
+    overlaps: bool = True  # a step's second slab is decoded while its first multiplies, which takes 32 more registers
+
+    def shared_bytes(self, problem: Problem, arch: Arch) -> int:
+        step = 2 // problem.weights * self.row_tile * self.depth_tile * problem.element_bytes
+        return max(self.stages * step, self.row_tile * self.column_tile * problem.out_bytes) + _BARRIER_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
 class Unpacking(Plan):
     """Decode the weights into scratch, some columns at a time, and multiply those under a dense plan."""
 
@@ -119,7 +131,8 @@ def fit(plan: MatmulPlan, problem: Problem, arch: Arch) -> MatmulPlan:
     if not (copy_engine or problem.vectorised):  # each element then needs registers for its address
         rows, columns, depth = min(rows, 32), min(columns, 64), min(depth, _SHORTEST_STEP)
     # A pair then has the same bytes in flight as one weight.
-    if problem.paired and depth > (PACKED_STEP if problem.packed else _SHORTEST_STEP):
+    whole_words = problem.packed and arch.family is not Family.RDNA  # there two decoded steps outgrow the registers
+    if problem.paired and depth > (PACKED_STEP if whole_words else _SHORTEST_STEP):
         depth //= 2
     if segment_depth := problem.segment_depth or problem.up_segment_depth:
         depth = math.gcd(depth, segment_depth)
