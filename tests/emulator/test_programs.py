@@ -3,13 +3,14 @@
 import struct
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from truetile.arch import lookup
 from truetile.emulator import EmulationError, emulating, schedule
 from truetile.emulator.dispatch import dispatch
-from truetile.emulator.memory import POISON
+from truetile.emulator.memory import POISON, GlobalMemory
 from truetile.emulator.target import target_of
 from truetile.errors import DeviceError, UnsupportedError
 from truetile.runtime.device import INTERPRETING
@@ -117,6 +118,12 @@ def test_a_program_that_goes_astray_is_stopped(code, message, monkeypatch):
 def test_a_disabled_lane_may_point_anywhere():
     found = run("v_cmpx_gt_u32 63, v0; ds_store_b64 v1, v[0:1]; global_store_b32 v1, v0, s[4:5] offset:4")
     assert found[0].tolist() == [0, *range(63)]
+
+
+def test_a_storage_within_another_hides_none_of_it():
+    words = np.arange(8, dtype=np.uint32)
+    memory = GlobalMemory([(words.ctypes.data, 32), (words.ctypes.data + 4, 4)])
+    assert memory.read(words.ctypes.data + np.array([4, 28]), 4).tolist() == [1, 7]
 
 
 def test_more_lds_than_the_chip_has_is_refused():

@@ -34,15 +34,22 @@ def piece_type(size: int) -> np.dtype[Any]:
     return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
 
 
+def _bytes_at(address: int, size: int) -> Array:
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
+
+
 class GlobalMemory:
     """The launch's tensors, at their own addresses in this process."""
 
     def __init__(self, spans: Iterable[tuple[int, int]]) -> None:
-        ordered = sorted({(start, size) for start, size in spans if size})
-        self._starts = [start for start, _ in ordered]
-        self._regions = [
-            Region(np.frombuffer((ctypes.c_uint8 * size).from_address(start), np.uint8)) for start, size in ordered
-        ]
+        merged: list[list[int]] = []  # two storages may overlap, as slices of one mapped file do
+        for start, size in sorted(spans):
+            if merged and start < merged[-1][1]:
+                merged[-1][1] = max(merged[-1][1], start + size)
+            elif size:
+                merged.append([start, start + size])
+        self._starts = [start for start, _ in merged]
+        self._regions = [Region(_bytes_at(start, end - start)) for start, end in merged]
 
     def read(self, addresses: Array, size: int) -> Array:
         found = np.empty(addresses.shape, piece_type(size))

@@ -73,13 +73,13 @@ def sources(instruction: Instruction, kinds: Sequence[str], skip: int = 1) -> li
             if number == 0 and (parallel := DataParallel.of(instruction)):
                 bits = parallel.reading(bits)
             if (field := instruction.modifier(f"src{number}_sel", "DWORD")) != "DWORD":
-                bits = _field(bits, *_FIELDS[field], operand.extended)
+                bits = _field(bits, *_FIELDS[field], extended=operand.extended)
             high = width(kind) == 16 and instruction.modifier("op_sel", [0] * 4)[number]
         reads.append(value_of(operand, kind, high=high, bits=bits))
     return reads
 
 
-def _field(read: Read, start: int, size: int, extended: bool) -> Read:
+def _field(read: Read, start: int, size: int, *, extended: bool) -> Read:
     if extended:
         return then(read, lambda words: sign_extended(words >> start, size).view(np.uint32))
     return then(read, lambda words: words >> start & (1 << size) - 1)

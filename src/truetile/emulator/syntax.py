@@ -24,6 +24,12 @@ _NAMED = {
 }
 _REGISTER = re.compile(r"(v|s|a|ttmp)(?:(\d+)|\[(\d+):(\d+)\])(\.[lh])?")
 _INTEGER, _REAL = re.compile(r"-?(0x[0-9a-f]+|\d+)"), re.compile(r"-?\d+\.\d+")
+_WRAPPERS: dict[str, dict[str, Any]] = {
+    r"-(.+)|neg\((.+)\)": {"negated": True},
+    r"\|(.+)\||abs\((.+)\)": {"absolute": True},
+    r"sext\((.+)\)": {"extended": True},
+    r"lit(?:64)?\((.+)\)": {},
+}
 _WORD = re.compile(r"(?:[^\s,\[(]|\[[^\]]*\]|\([^)]*\))+")
 _SPELLING = re.compile(r"(?<=^v)_dual|_nc(?=_)|_num(?=_)|(_e32|_e64|_sdwa|_dpp)+$")
 # gfx1250 reaches registers past v255 through a mode, and the compiler notes in a comment which one is meant.
@@ -110,12 +116,7 @@ def _operand(word: str) -> Operand | None:
         return Operand(constant=int(word, 0))
     if _REAL.fullmatch(word):
         return Operand(constant=float(word))
-    for pattern, change in (
-        (r"-(.+)|neg\((.+)\)", {"negated": True}),
-        (r"\|(.+)\||abs\((.+)\)", {"absolute": True}),
-        (r"sext\((.+)\)", {"extended": True}),
-        (r"lit(?:64)?\((.+)\)", {}),
-    ):
+    for pattern, change in _WRAPPERS.items():
         if (found := re.fullmatch(pattern, word)) and (inner := _operand(found[found.lastindex or 0])):
-            return replace(inner, **change)  # type: ignore[arg-type]
+            return replace(inner, **change)
     return None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from truetile.arch import Arch
-from truetile.errors import UnsupportedError
+from truetile.errors import InputError, UnsupportedError
 from truetile.runtime.compiling import Binary, targeting
 from truetile.runtime.launch import diverted
 
@@ -54,6 +54,8 @@ def _packet(compiled: Any, programs: int, values: tuple[Any, ...]) -> Packet:
     scratch = torch.empty(programs * getattr(compiled.metadata, "global_scratch_size", 0), dtype=torch.uint8)
     passed += [("P", scratch), ("P", 0)]  # the second is for a profiler
     tensors = tuple(value for _, value in passed if isinstance(value, torch.Tensor))
+    if stray := next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), None):
+        raise InputError(f"{binary.name} got a tensor on {stray}, and only the CPU's can be emulated: move it there")
     numbers = (value.data_ptr() if isinstance(value, torch.Tensor) else value for _, value in passed)
     segment = struct.pack("".join(code for code, _ in passed), *numbers)  # each at its natural alignment
     warps = compiled.metadata.num_warps

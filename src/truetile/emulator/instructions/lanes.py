@@ -112,7 +112,7 @@ def _swizzle(instruction: Instruction) -> Step:
         case "BITMASK_PERM":  # a letter for each bit of the lane's number: clear, set, pass or invert
             source = lane & 32
             for bit, letter in enumerate(reversed(values[0].strip('"'))):
-                source = source | {"0": 0, "1": -1, "p": lane, "i": ~lane}[letter] & 1 << bit
+                source = source | (lane & 0, lane | -1, lane, ~lane)["01pi".index(letter)] & 1 << bit
         case _:
             raise NotImplementedError("the pattern in")
     write = set_value(instruction.operands[0], "b32")

@@ -71,8 +71,8 @@ def _in_buffer(instruction: Instruction, operands: list[Operand], offset: int, s
         low, high = read_low(waves), read_high(waves)
         base = (low & 2 ** (57 if wide else 48) - 1).view(np.int64)
         length = ((low >> 57 | high << 7) & 2**45 - 1 if wide else high & 2**32 - 1).view(np.int64)
-        lanes = offsets <= length - size
-        lanes = (None if lanes.all() else lanes) if waves.lanes is None else lanes & waves.lanes
+        inside = offsets <= length - size
+        lanes = waves.lanes if inside.all() else inside & waves.enabled()
         return Access(waves.memories.tensors, base + read_uniform(waves) + offsets, size, lanes)
 
     return locate
@@ -125,7 +125,7 @@ def _copy(instruction: Instruction, way: str, size_name: str) -> Step:
     return step
 
 
-@builds(f"(buffer|global)_atomic_([su])?{one_of(_ATOMICS)}(?:_([biuf](?:32|64)|x2))?")
+@builds(f"(buffer|global)_atomic_([su])?{one_of(_ATOMICS)}(?:_([biu](?:32|64)|x2))?")
 def _atomic(instruction: Instruction, space: str, sign: str | None, name: str, suffix: str | None) -> Step:
     """Lanes take their turns in order."""
     kind = suffix if suffix in TYPES else ("i" if sign == "s" else "u") + ("64" if suffix else "32")
