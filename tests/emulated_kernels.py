@@ -28,7 +28,8 @@ CPU = torch.device("cpu")
 
 @triton.jit
 def arithmetic(inputs, outputs, count, offset):
-    (x, y), (quotients, rounded, remainders) = inputs, outputs
+    x, y = inputs
+    quotients, rounded, remainders = outputs
     index = tl.program_id(0) * 256 + tl.arange(0, 256)
     a, b = tl.load(x + index, index < count), tl.load(y + index, index < count)
     tl.store(quotients + index, tl.div_rn(a, b), index < count)
