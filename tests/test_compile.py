@@ -29,6 +29,13 @@ with compiling_for(lookup(sys.argv[1])) as binaries:
     truetile.attention(q, k, k)
 print(binaries[0].assembly)
 """
+# All of Hopper, whose Gluon kernels nothing else compiles. On AMD, each op and the cases nearest to spilling.
+SUBSET = {
+    "sm_90": "",
+    "gfx1151": "attention/paged-prefill-256 attention/paged-window embed linear/packed_split moe/one_token_packed "
+    "norm/residual rope/cache-qk sample/mixed",
+    "gfx942": "attention/paged-decode-512 linear/prefill moe/routed norm/residual-three",
+}
 # The faults that docs/check.md lists as open.
 OPEN = {
     "sm_90": {
@@ -54,10 +61,10 @@ def test_a_kernel_is_found_by_its_launch_or_by_its_wait(tmp_path):
     assert kernels_in_source(tmp_path) == {f"{tmp_path.name}.one.waits", f"{tmp_path.name}.one.runs"}
 
 
-@pytest.mark.parametrize(("chip", "op"), [("gfx1151", ""), ("sm_90", ""), ("gfx942", "moe")])
-def test_default_plans_pass_and_every_control_is_caught(chip, op, tmp_path):
-    file = tmp_path / "receipt.json"
-    finished = python("-m", "truetile", "check", op, "--arch", chip, "--plans", 0, "--json", "--receipt", file)
+@pytest.mark.parametrize("chip", SUBSET)
+def test_default_plans_pass_and_every_control_is_caught(chip, tmp_path):
+    ops, file = SUBSET[chip].split(), tmp_path / "receipt.json"
+    finished = python("-m", "truetile", "check", *ops, "--arch", chip, "--plans", 0, "--json", "--receipt", file)
     receipt = json.loads(finished.stdout)
     summary, gates = receipt["summary"], 4 if chip.startswith("gfx") else 1
     failed = {result["case"] for result in receipt["results"] if any(result["faults"].values())}

@@ -15,8 +15,8 @@ from truetile.tools import console
 
 
 def check(
-    op: Annotated[
-        str | None, Argument(metavar="[OP]", help="An op, or the start of an op/case name.", show_default="all")
+    ops: Annotated[
+        list[str] | None, Argument(metavar="[OP]...", help="An op, or the start of op/case.", show_default="all")
     ] = None,
     arch: Annotated[
         str | None, Option(metavar="NAME", help="Compile for this chip, and emulate it if AMD.", show_default="the GPU")
@@ -35,7 +35,8 @@ def check(
     from truetile.ops.registry import select_cases
     from truetile.tools.check.site import site_for
 
-    cases, site = select_cases(op or ""), site_for(arch)  # these refuse a missing Triton, which the rest imports
+    cases = {name: case for op in ops or [""] for name, case in select_cases(op).items()}
+    site = site_for(arch)  # this refuses a missing Triton, which the rest imports
     from truetile.tools.check.receipt import holds, lines_of, receipt_of, summary_line
     from truetile.tools.check.run import Check
 
@@ -49,7 +50,7 @@ def check(
     for result in run.results():
         results.append(result)
         say(lines_of(result))
-    record = receipt_of(site, op, plans, results, verdicts)
+    record = receipt_of(site, plans, results, verdicts)
     if receipt is not None:
         receipt.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
     if as_json:

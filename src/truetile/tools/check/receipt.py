@@ -28,7 +28,7 @@ def lines_of(outcome: Result | Verdict) -> str:
 
 
 def receipt_of(
-    site: Site, op: str | None, most_plans: int | None, results: Sequence[Result], verdicts: Sequence[Verdict]
+    site: Site, most_plans: int | None, results: Sequence[Result], verdicts: Sequence[Verdict]
 ) -> dict[str, Any]:
     """`passed` and `failed` count each gate of each case."""
     gates = [faults for result in results for faults in result.faults.values()]
@@ -44,7 +44,6 @@ def receipt_of(
             "torch": str(torch.__version__),
             "triton": triton.__version__,
         },
-        "op": op,
         "plans": "all" if most_plans is None else most_plans,
         "summary": {
             "passed": sum(not faults for faults in gates),
