@@ -12,6 +12,7 @@ from truetile.emulator.instructions.access import (
     in_lds,
     loading,
     storing,
+    unmasked,
     widened,
     words_of,
 )
@@ -70,8 +71,8 @@ def _in_buffer(instruction: Instruction, operands: list[Operand], offset: int, s
         low, high = read_low(waves), read_high(waves)
         base = (low & 2 ** (57 if wide else 48) - 1).view(np.int64)
         length = ((low >> 57 | high << 7) & 2**45 - 1 if wide else high & 2**32 - 1).view(np.int64)
-        lanes = offsets <= length - size
-        lanes = (None if lanes.all() else lanes) if waves.lanes is None else lanes & waves.lanes
+        inside = offsets <= length - size
+        lanes = waves.lanes if inside.all() else inside & waves.enabled()
         return Access(waves.memories.tensors, base + read_uniform(waves) + offsets, size, lanes)
 
     return locate
@@ -109,7 +110,6 @@ def _load_to_lds(instruction: Instruction, space: str, size_name: str) -> Step:
 
 @builds(f"global_(load_async_to|store_async_from)_lds_{SIZE}")
 def _copy(instruction: Instruction, way: str, size_name: str) -> Step:
-    """Triton masks a lane by an LDS address that is negative as an int32."""
     operands, size, offset = instruction.operands, SIZES[size_name], instruction.modifier("offset", 0)
     loads = way == "load_async_to"
     local, address = (operands[0], operands[1:]) if loads else _data_and_address("global", operands)
@@ -117,7 +117,7 @@ def _copy(instruction: Instruction, way: str, size_name: str) -> Step:
 
     def step(waves: Waves) -> None:
         offsets, far = waves.registers[local.index] + offset % 2**32, locate(waves)
-        lanes = waves.enabled() & (waves.registers[local.index] < 2**31 - 1)
+        lanes = unmasked(waves, waves.registers[local.index])
         near, far = in_lds(waves, offsets, size, lanes), Access(far.memory, far.addresses, size, lanes)
         source, destination = (far, near) if loads else (near, far)
         destination.write(source.read())
@@ -125,7 +125,7 @@ def _copy(instruction: Instruction, way: str, size_name: str) -> Step:
     return step
 
 
-@builds(f"(buffer|global)_atomic_([su])?{one_of(_ATOMICS)}(?:_([biuf](?:32|64)|x2))?")
+@builds(f"(buffer|global)_atomic_([su])?{one_of(_ATOMICS)}(?:_([biu](?:32|64)|x2))?")
 def _atomic(instruction: Instruction, space: str, sign: str | None, name: str, suffix: str | None) -> Step:
     """Lanes take their turns in order."""
     kind = suffix if suffix in TYPES else ("i" if sign == "s" else "u") + ("64" if suffix else "32")
