@@ -1,6 +1,7 @@
 """With a GPU the kernels run on it. Without one they run in Triton's interpreter."""
 
 import os
+import tempfile
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+_TABLES = tempfile.TemporaryDirectory()  # so that no test, and no process that one starts, meets the user's own
+os.environ["TRUETILE_TABLES"] = _TABLES.name
 
 
 def pytest_runtest_setup(item):
@@ -21,6 +24,17 @@ def pytest_runtest_setup(item):
 def device():
     """Where the kernels run."""
     return torch.device("cuda:0" if HAS_GPU else "cpu")
+
+
+@pytest.fixture
+def own_tables(tmp_path, monkeypatch):
+    """An empty folder for the user's tuning tables, which is forgotten afterwards."""
+    from truetile.planning import reread_tables
+
+    monkeypatch.setenv("TRUETILE_TABLES", str(tmp_path / "tables"))
+    reread_tables()
+    yield tmp_path / "tables"
+    reread_tables()
 
 
 @pytest.fixture

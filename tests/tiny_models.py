@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from truetile.engine.generation import Chunk
 from truetile.engine.sampling import Sampling
-from truetile.engine.scheduler import Chunk
 from truetile.models.config import describe
 from truetile.models.weights import tensor_shapes
 
@@ -99,6 +99,14 @@ def logits_by_length(engine, token_ids, ends, *, company=0, eager=False):
     for own in (pages, *others):
         runner.cache.give_back(own)
     return found
+
+
+def with_graphs(engine):
+    """Record as a GPU does at load, with a plain call standing in for each graph. Returns the replays' results."""
+    runner, replays = engine._runner, []
+    runner.cache.give_back(runner.cache.take(min(runner.context, 512)))  # on the CPU, pages move as the cache grows
+    runner.record(lambda work: lambda: replays.append(result := work()) or result, lambda *progress: None)
+    return replays
 
 
 def chunk_ends(length, size):

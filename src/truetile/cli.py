@@ -10,20 +10,19 @@ from types import FrameType
 from typing import Annotated, NoReturn
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import truetile
+from truetile.commands import bench, serve
 from truetile.commands.check import check
+from truetile.commands.explain import explain
+from truetile.commands.model_options import Model, ModelOptions, with_model_options
+from truetile.commands.tune import tune
+from truetile.commands.verify import verify
 from truetile.engine.sampling import Sampling
 from truetile.tools import console
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-
-Model = Annotated[
-    str, Argument(metavar="MODEL", help="A folder, a .gguf file, or owner/name or owner/name:Q4_K_M on the hub.")
-]
-Dtype = Annotated[str | None, Option(help="float32, float16 or bfloat16.", show_default="chosen for the device")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. AMD GPUs are cuda too.", show_default="a GPU if any")]
 
 
 @app.callback(invoke_without_command=True)
@@ -39,29 +38,39 @@ def root(
 
 
 @app.command()
+@with_model_options
 def generate(
     model: Model,
+    options: ModelOptions,
     prompts: Annotated[list[str], Option("--prompt", metavar="TEXT", help="Repeat it to run several in one batch.")],
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
     max_tokens: Annotated[int, Option(min=0, help="The most tokens to generate for each prompt.")] = 256,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.0,
     top_k: Annotated[int, Option(help="Draw from this many likeliest tokens. 0 is off.")] = 0,
     top_p: Annotated[float, Option(help="Draw from this share of the probability. 1 is off.")] = 1.0,
+    min_p: Annotated[float, Option(help="Drop tokens below this share of the likeliest's probability.")] = 0.0,
+    repetition_penalty: Annotated[float, Option(help="Scales down every token seen so far. 1 is off.")] = 1.0,
+    presence_penalty: Annotated[float, Option(help="Taken from the logit of each token in the reply.")] = 0.0,
+    frequency_penalty: Annotated[float, Option(help="The same, for each time that it came.")] = 0.0,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the reply before this. Repeatable.")] = None,
     seed: Annotated[int, Option(help="The same seed draws the same tokens.")] = 0,
-    dtype: Dtype = None,
-    device: Device = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON line a prompt, with token ids and a hash.")] = False,
 ) -> None:
     """Generate text from a model."""
-    sampling = Sampling(temperature, top_k, top_p, seed)  # refuses a bad value before anything is downloaded
-    with console.showing_progress() as progress:
-        engine = truetile.load(model, dtype=dtype, device=device, progress=progress)
-    deltas = engine.stream(prompts, raw=raw, max_tokens=max_tokens, **asdict(sampling))
+    # A bad value is refused here, before anything is downloaded.
+    sampling = Sampling(temperature, top_k, top_p, seed, min_p, repetition_penalty, presence_penalty, frequency_penalty)
+    engine = options.load(model)
+    deltas = engine.stream(prompts, raw=raw, max_tokens=max_tokens, stop=stop or (), **asdict(sampling))
     print(engine.description, file=sys.stderr)
     if as_json:
         console.print_records(deltas)
     else:
         console.print_text(deltas, len(prompts))
+
+
+app.command()(verify)
+app.command()(serve.serve)
+app.add_typer(bench.app, name="bench")
 
 
 @app.command()
@@ -76,6 +85,8 @@ def doctor() -> None:
         raise typer.Exit(1)
 
 
+app.command()(explain)
+app.command()(tune)
 app.command()(check)
 
 

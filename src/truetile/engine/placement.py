@@ -15,19 +15,23 @@ from truetile.formats.packed import KEPT_BYTES
 from truetile.models.config import ModelConfig
 from truetile.models.weights import parameter_count
 from truetile.ops.linear.tiles import SCRATCH_BYTES
+from truetile.ops.sample import logprobs
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.runtime.checks import FLOATS, dtype_name
-from truetile.runtime.device import INTERPRETING, arch_of
+from truetile.runtime.device import INTERPRETING, arch_of, free_gpu_bytes, shares_host_memory
 
 MIB, GIB = 2**20, 2**30
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _REFERENCE_PAGE_SIZE = 16
+_GRAPHED_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)  # beyond these, the device is slower than the launching
+_SCORED_ROWS = 256  # how many prompt tokens get their log-probabilities in one step
 _SPLIT_WORKSPACE = 256 * MIB  # attention's partial results
 _GPU_CODE = 256 * MIB  # kernels and graphs, which lie outside torch's allocator
-# The share of the memory left over that the cache may take. The CPU's doubles for a moment as it grows.
-_CACHE_SHARE = {"cuda": 0.9, "cpu": 0.5}
+# The share of the memory left over that the cache may take. Other programs need the host's, and the CPU's cache
+# doubles for a moment as it grows.
+_CACHE_SHARE, _HOST_CACHE_SHARE = 0.9, 0.5
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,31 @@ class Limits:
     max_batch: int = 64
     chunk_tokens: int = 2048
     cache_tokens: int | None = None
+    prefix_cache: bool = True
+    draft_tokens: int = 0  # 0 without drafts
 
     def __post_init__(self) -> None:
         expect_integer("max_batch", self.max_batch, 1, 4096)
         expect_integer("chunk_tokens", self.chunk_tokens, 1, 65536)
         if self.cache_tokens is not None:
             expect_integer("cache_tokens", self.cache_tokens, 1, 2**30)
+        if not isinstance(self.prefix_cache, bool):
+            raise InputError(f"prefix_cache must be True or False, and is {self.prefix_cache!r}")
+
+    @property
+    def step_chunks(self) -> int:
+        """The most chunks in a step. Each drafted token is one."""
+        return ceil_power_of_two(min(max(self.max_batch, 1 + self.draft_tokens), self.chunk_tokens))
+
+    @property
+    def graphed_tokens(self) -> list[int]:
+        """The sizes that a short step with a prompt in it is padded to, so that it can replay a graph."""
+        return [size for size in _GRAPHED_TOKENS if size <= ceil_power_of_two(self.chunk_tokens)]
+
+    @property
+    def step_rows(self) -> int:
+        """The most rows of logits in a step."""
+        return max(self.step_chunks, ceil_power_of_two(min(self.chunk_tokens, _SCORED_ROWS)))
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -88,8 +111,7 @@ def what_runs(device: torch.device) -> str:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
+        return free_gpu_bytes(device)
     bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**62]
     with suppress(OSError):
         bounds += [1024 * int(kib) for kib in re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())]
@@ -137,10 +159,12 @@ class Budget:
             mlp = max(mlp, mixture.top_k * (mixture.intermediate + config.hidden + 8) + 2 * mixture.experts)
         widths = 6 * config.hidden + mlp + 5 * config.q_heads * config.head_size
         activations = ceil_power_of_two(self.limits.chunk_tokens) * widths * self.dtype.itemsize
-        logits = ceil_power_of_two(self.limits.max_batch) * config.vocabulary * 4
+        logits, rows = self.limits.step_chunks * config.vocabulary * 4, self.limits.step_rows
+        scores = (12 * rows + logprobs.SCRATCH_BYTES * min(rows, logprobs.ROWS_AT_ONCE)) * config.vocabulary
         if self.device.type == "cpu":
-            return activations + 4 * logits + self.decoded_bytes
-        return 2 * (activations + _SPLIT_WORKSPACE + self.decoded_bytes) + 6 * logits + _GPU_CODE
+            return activations + 4 * logits + scores + self.decoded_bytes
+        logits *= 6 + len(self.limits.graphed_tokens)
+        return 2 * (activations + _SPLIT_WORKSPACE + self.decoded_bytes) + logits + scores + _GPU_CODE
 
     @property
     def decoded_bytes(self) -> int:
@@ -157,7 +181,8 @@ class Budget:
         """How many pages to allocate. Refuses a model, or a cache that was asked for, that does not fit."""
         free = free_bytes(self.device) + (self.weight_bytes if loaded else 0)
         spare = free - self.weight_bytes - self.working_bytes
-        if spare * _CACHE_SHARE[self.device.type] < self.page_bytes:
+        share = _HOST_CACHE_SHARE if shares_host_memory(self.device) else _CACHE_SHARE
+        if spare * share < self.page_bytes:
             narrower = "dtype bfloat16, " if self.dtype == torch.float32 else ""
             raise DeviceError(
                 f"the model does not fit: its weights need {self.weight_bytes / GIB:,.1f} GiB and its steps "
@@ -166,7 +191,7 @@ class Budget:
             )
         usable = self.limits.max_batch * ceil_div(self.config.context, self.page_size)
         if self.limits.cache_tokens is None:
-            return min(usable, int(spare * _CACHE_SHARE[self.device.type]) // self.page_bytes, 2**30 // self.page_size)
+            return min(usable, int(spare * share) // self.page_bytes, 2**30 // self.page_size)
         pages = min(usable, ceil_div(self.limits.cache_tokens, self.page_size))
         if pages * self.page_bytes > spare:
             raise DeviceError(

@@ -188,7 +188,7 @@ def _score_in_steps(
     EVICTION: tl.constexpr = PLAN.eviction_policy
     q_rows, q_column = queries
     k_rows, v_rows, live = _tile_rows(keys, item, start, sizes, TRAITS, PLAN)
-    scores = tl.zeros((PLAN.rows, TRAITS.numerics.key_tile), tl.float32)
+    scores = tl.full((PLAN.rows, TRAITS.numerics.key_tile), 0.0, tl.float32)
     for first in tl.static_range(0, WIDTH, STEP):
         on = tl.full((), first, tl.int64)
         q = _load_rows(q_rows + on * q_column, q_column, asking, TRAITS.head_size - first, STEP, "", "")

@@ -11,6 +11,7 @@ import triton
 from truetile.arch import Arch, Family
 from truetile.runtime.compiling import Binary
 from truetile.tools.check.loops import spills_in_main_loop
+from truetile.tools.check.waits import leaves_operands_in_flight, waits_first
 
 _MATRIX = re.compile(r"\bv_(?:mfma|wmma)_\w+|\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S+")
 _MMA_SYNC = r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.b?f16\.b?f16\.f32"
@@ -28,13 +29,6 @@ _PRODUCT = re.compile(r"(?:tt\.dot|ttng\.warp_group_dot|ttng\.tc_gen5_mma) .*")
 _LOAD = re.compile(r"\b(?:(?:global|buffer|tensor)_load_\w+(?!.*Reload)|ld\.global\S*|cp\.async\S*shared\S*global)")
 _NARROW_LOAD = re.compile(r"_(?:[us]byte|[us]?short|[iub]8|[iub]16)(?:_|$)|^(?!.*\.v\d).*\.[bus](?:8|16)$")
 _VECTOR_ELEMENTS = 8  # fewer single loads than this, such as a bias's, are no tile
-
-# A prefetch into L2 is no access: it returns nothing, and L2 sees every later write.
-_GLOBAL_ACCESS = re.compile(r"\b(?:ld|ldu|st|atom|red|cp|tensormap)\.(?!async\.bulk\.prefetch)\S*global\b")
-_BRANCH = re.compile(r"\bbra(?:\.uni)?\s+([\w$]+)")
-_LEAVES = re.compile(r"(?:bra|ret|exit)\b")  # with no predicate in front, the next line is not reached
-# Specialised warps sleep on this barrier until the main ones hand them work, so they inherit the main ones' wait.
-_HANDOVER = re.compile(r"barrier\.sync\s+1;")
 
 
 @dataclass(frozen=True)
@@ -61,6 +55,8 @@ def faults(binary: Binary, arch: Arch) -> Iterator[str]:
         yield "multiplies in bf16 with v_dot2_bf16_bf16, which truncates: widen to fp32 first"
     if getattr(binary.compiled.metadata, "launch_pdl", False) and not waits_first(binary.assembly):
         yield "can touch global memory before griddepcontrol.wait: call await_inputs() first"
+    if arch.family is Family.HOPPER and leaves_operands_in_flight(binary.assembly):
+        yield "repeats a loop while a wgmma still reads its registers: wait for it within the step"
     if expected := _EXPECTED.get(arch.family):
         used = sorted(set(_MATRIX.findall(binary.assembly)))
         yield from (f"uses the unexpected matrix instruction {one}" for one in used if not re.fullmatch(expected, one))
@@ -107,25 +103,3 @@ def _read_cubin(binary: Binary, tool: str, option: str) -> str:
         file.flush()
         command = [getattr(triton.knobs.nvidia, tool).path, option, file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
-def waits_first(ptx: str) -> bool:
-    """Whether the kernel waits for earlier ones, and no path from its entry touches global memory before that."""
-    lines = [line.partition("//")[0].strip() for line in ptx[ptx.index(".entry") :].splitlines()]
-    labels = {line[:-1]: number for number, line in enumerate(lines) if line.endswith(":")}
-    waited, seen, ahead = False, set(), [0]
-    while ahead:
-        number = ahead.pop()
-        if number in seen or number == len(lines):
-            continue
-        seen.add(number)
-        line = lines[number]
-        if _GLOBAL_ACCESS.search(line):
-            return False
-        if line.startswith("griddepcontrol.wait"):
-            waited = True
-        elif not _HANDOVER.match(line):
-            ahead.extend(labels[target] for target in _BRANCH.findall(line))
-            if not _LEAVES.match(line):
-                ahead.append(number + 1)
-    return waited
