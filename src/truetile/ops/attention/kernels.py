@@ -187,6 +187,7 @@ def _score_in_steps(
     MODIFIER: tl.constexpr = PLAN.cache_modifier
     EVICTION: tl.constexpr = PLAN.eviction_policy
     q_rows, q_column = queries
+    asking &= start < item.end  # always so, but without it Triton 3.6 hoists the queries out of the loop
     k_rows, v_rows, live = _tile_rows(keys, item, start, sizes, TRAITS, PLAN)
     scores = tl.full((PLAN.rows, TRAITS.numerics.key_tile), 0.0, tl.float32)
     for first in tl.static_range(0, WIDTH, STEP):

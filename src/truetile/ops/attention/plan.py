@@ -338,15 +338,15 @@ _TILES = {
     Family.AMPERE: {128: (64, 4, 2), 256: (32, 8, 2), 512: (16, 8, 2)},
     Family.HOPPER: {256: (64, 4, 2), 512: (32, 8, 2)},
     # Under 64 rows the compiler keeps to mma.sync. Whether tcgen05 gives the same bits has not been measured.
-    Family.BLACKWELL: {256: (32, 4, 2), 512: (16, 4, 2)},
+    Family.BLACKWELL: {256: (32, 4, 2), 512: (16, 8, 1)},
 }
 # RDNA 3.5 overrides one row: at head 256 it does better with a smaller tile and more programs resident.
 _RDNA35_TILES = {**_TILES[Family.RDNA], 256: (16, 4, 1)}
-# Where that tile would spill: the most rows beside a running total of 128 columns or more, or beside a bias.
-_ROWS_WITH_TOTAL = {Family.RDNA: 32, Family.AMPERE: 32}
-_ROWS_WITH_BIAS = {Family.AMPERE: 32}
+# Where that tile would spill, (most rows, fewest warps): beside a running total of 128 columns or more, and a bias.
+_BESIDE_TOTAL = {Family.RDNA: (32, 4), Family.AMPERE: (32, 4), Family.BLACKWELL: (16, 8)}
+_BESIDE_BIAS = {Family.AMPERE: (16, 8), Family.BLACKWELL: (16, 8)}
 # By the head's width, where a wave's registers cannot hold its queries.
-_HEAD_STEPS = {Family.RDNA: {256: 64, 512: 128}}
+_HEAD_STEPS = {Family.RDNA2: {256: 64}, Family.RDNA: {256: 64, 512: 128}}
 _FLOAT32_TILE = (16, 4, 1)
 _STREAMING_ROWS = 64
 
@@ -363,10 +363,12 @@ def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> PortablePlan:
     widest, warps, stages = table[min(limit for limit in table if limit >= width)]
     if traits.element_bytes == 4:
         widest, warps, stages = _FLOAT32_TILE
-    if traits.segmented and traits.value_width >= 128:
-        widest = min(widest, _ROWS_WITH_TOTAL.get(arch.family, widest))
-    if "bias" in traits.extras:
-        widest = min(widest, _ROWS_WITH_BIAS.get(arch.family, widest))
+    for crowded, limits in (
+        (traits.segmented and traits.value_width >= 128, _BESIDE_TOTAL),
+        ("bias" in traits.extras, _BESIDE_BIAS),
+    ):
+        if crowded and arch.family in limits:
+            widest, warps = min(widest, limits[arch.family][0]), max(warps, limits[arch.family][1])
     head_step = _HEAD_STEPS.get(arch.family, {}).get(traits.head_width, 0)
     wanted = ceil_power_of_two(ceil_power_of_two(problem.queries) * problem.group)
     rows = min(max(wanted, 16), widest)
