@@ -42,6 +42,8 @@ OPEN = {
         "attention/dense-every-extra",
         "attention/paged-window-odd-pages",
         "attention/paged-fp8",
+        "attention/paged-decode-256",
+        "attention/paged-prefill-256",
         "attention/paged-prefill-512",
     }
 }
