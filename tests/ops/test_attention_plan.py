@@ -260,6 +260,34 @@ def test_rdna_35_overrides_one_row_and_falls_back_to_its_family():
         assert "RDNA 3.5" in plan_on(arch, sizes=(256, 256)).why
 
 
+# Registers
+
+
+@pytest.mark.parametrize("chip", ["gfx1100", "gfx1151", "gfx1201", "sm_80", "sm_100"])
+def test_a_running_total_shortens_a_tile_that_would_spill(chip):
+    assert plan_on(CHIPS[chip], page_size=16).rows < plan_on(CHIPS[chip]).rows
+
+
+@pytest.mark.parametrize("chip", ["sm_80", "sm_100"])
+def test_a_bias_shortens_a_tile_that_would_spill(chip):
+    assert plan_on(CHIPS[chip], extras=("bias",)).rows < plan_on(CHIPS[chip], extras=("sinks",)).rows
+
+
+@interpreted
+@pytest.mark.parametrize("size", [136, 256])
+def test_rdna_scores_a_wide_head_in_steps_and_moves_no_bit(size):
+    sequences = sequences_of([(3, 20)], "cpu", sizes=(size, size))
+
+    def run():
+        return Form("dense").attend(sequences, causal=True)
+
+    stepped, ((_, plan),) = plans_of(GFX1151, run)
+    assert plan.head_step == 64
+    with devices.cpu_as(GFX1151), choosing(lambda op, problem, plan, candidates: replace(plan, head_step=0)):
+        assert all(map(same_bits, stepped, run()))
+    assert_right(*stepped, sequences, causal=True)
+
+
 # AMD's plans, run
 
 
