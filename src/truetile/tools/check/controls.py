@@ -10,13 +10,14 @@ import torch
 
 from truetile.arch import Arch, Family
 from truetile.ops.case import TOLERANCE, Draw, Part, Trial
-from truetile.planning import Plan, Planner, ceil_power_of_two
+from truetile.planning import PLANNERS, Plan, Planner, ceil_power_of_two
 from truetile.runtime.launch import launch
 from truetile.tools.check import planted
 from truetile.tools.check.gates import Gate
 
 _WIDTH, _PITCH = planted.WIDTH.value, planted.PITCH.value
 _PLANNER: Planner[int, Plan] = Planner("control", lambda *_: [Plan(warps=2)], lambda *_: Plan(warps=1))
+del PLANNERS[_PLANNER.op]  # it is no op's, so it is neither explained nor tuned
 
 
 @dataclass(frozen=True)
