@@ -16,11 +16,12 @@ from truetile.runtime import device as devices
 from truetile.runtime import launch as launching
 from truetile.runtime.compiling import Binary
 from truetile.tools.check import run, site
-from truetile.tools.check.assembly import disagreements, faults, waits_first
+from truetile.tools.check.assembly import disagreements, faults
 from truetile.tools.check.controls import controls_for, doubling
 from truetile.tools.check.gates import Gate, run_gates
 from truetile.tools.check.guards import Guard
 from truetile.tools.check.loops import spills_in_main_loop
+from truetile.tools.check.waits import leaves_operands_in_flight, waits_first
 
 RUN_CONTROLS = [control for control in controls_for(lookup("sm_90")) if control.gate is not Gate.FITS]
 
@@ -121,6 +122,19 @@ def test_plans_must_agree_on_the_instruction_and_the_packing():
 )
 def test_the_wait_is_sought_along_paths_and_not_down_the_page(body, waits):
     assert waits_first(".entry kernel()\n" + body.replace("|", "\n")) == waits
+
+
+@pytest.mark.parametrize(
+    ("body", "in_flight"),
+    [
+        ("$A:|wgmma.mma_async.sync {d}, {a}, b;|wgmma.wait_group.sync.aligned 7;|@p bra $A;|ret;", True),
+        ("$A:|wgmma.mma_async.sync {d}, {a}, b;|@q bra $A;|wgmma.wait_group.sync.aligned 0;|@p bra $A;|ret;", True),
+        ("$A:|wgmma.mma_async.sync {d}, {a}, b;|wgmma.wait_group.sync.aligned 0;|@p bra $A;|ret;", False),
+        ("$A:|wgmma.mma_async.sync {d}, a, b;|wgmma.wait_group.sync.aligned 1;|@p bra $A;|ret;", False),
+    ],
+)
+def test_a_wgmma_on_registers_must_end_before_its_loop_repeats(body, in_flight):
+    assert leaves_operands_in_flight(".entry kernel()\n" + body.replace("|", "\n")) == in_flight
 
 
 @pytest.fixture

@@ -187,8 +187,9 @@ def _score_in_steps(
     MODIFIER: tl.constexpr = PLAN.cache_modifier
     EVICTION: tl.constexpr = PLAN.eviction_policy
     q_rows, q_column = queries
+    asking &= start < item.end  # always so, but without it Triton 3.6 hoists the queries out of the loop
     k_rows, v_rows, live = _tile_rows(keys, item, start, sizes, TRAITS, PLAN)
-    scores = tl.zeros((PLAN.rows, TRAITS.numerics.key_tile), tl.float32)
+    scores = tl.full((PLAN.rows, TRAITS.numerics.key_tile), 0.0, tl.float32)
     for first in tl.static_range(0, WIDTH, STEP):
         on = tl.full((), first, tl.int64)
         q = _load_rows(q_rows + on * q_column, q_column, asking, TRAITS.head_size - first, STEP, "", "")
