@@ -41,7 +41,6 @@ OPEN = {
     "sm_90": {
         "attention/dense-every-extra",
         "attention/paged-window-odd-pages",
-        "attention/paged-fp8",
         "attention/paged-decode-256",
         "attention/paged-prefill-256",
         "attention/paged-prefill-512",

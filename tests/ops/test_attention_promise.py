@@ -104,6 +104,16 @@ def test_batched(page_size, prompts):
     assert prompts.agrees(runs, prompts.step(runs, page_size))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_an_fp8_cache_decodes_with_the_bits_of_its_prefill(kind, prompts):
+    def last_token(count):
+        q, k, v, *rest = prompts.inputs([(1, 2500, count)], 16)
+        return [result[-1] for result in attend(q, k.to(kind), v.to(kind), *rest, max_queries=count)]
+
+    assert all(map(same_bits, last_token(1), last_token(2500)))
+
+
 def test_a_wrong_hint_changes_nothing(prompts):
     runs = [(0, 140, 40)]
     assert prompts.agrees(runs, prompts.step(runs, 16, max_queries=1))

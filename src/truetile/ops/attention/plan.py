@@ -146,6 +146,8 @@ _RDNA35_TILES = {**_TILES[Family.RDNA], 256: (16, 4, 1)}
 # Where that tile would spill, (most rows, fewest warps): beside a running total of 128 columns or more, and a bias.
 _BESIDE_TOTAL = {Family.RDNA: (32, 4), Family.AMPERE: (32, 4), Family.BLACKWELL: (16, 8)}
 _BESIDE_BIAS = {Family.AMPERE: (16, 8), Family.BLACKWELL: (16, 8)}
+# Triton permutes the depth of a widened fp8 operand for mma.sync and not for wgmma, which starts at 64 rows.
+_HOPPER_FP8_TILE = (32, 4, 2)
 # By the head's width, where a wave's registers cannot hold its queries.
 _HEAD_STEPS = {Family.RDNA2: {256: 64}, Family.RDNA: {256: 64, 512: 128}}
 _FLOAT32_TILE = (16, 4, 1)
@@ -164,6 +166,8 @@ def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> PortablePlan:
     widest, warps, stages = table[min(limit for limit in table if limit >= width)]
     if traits.element_bytes == 4:
         widest, warps, stages = _FLOAT32_TILE
+    elif arch.family is Family.HOPPER and "fp8" in traits.extras and widest >= 64:
+        widest, warps, stages = _HOPPER_FP8_TILE
     for crowded, limits in (
         (traits.segmented and traits.value_width >= 128, _BESIDE_TOTAL),
         ("bias" in traits.extras, _BESIDE_BIAS),

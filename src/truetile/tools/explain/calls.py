@@ -120,7 +120,7 @@ class Linear(Call):
             out_copyable=self.columns % 16 == 0,
             packed=any(packed),
             slabs=all(packed),
-            cheap=all(map(tiles.decodes_cheaply, self.formats)),
+            cheap=all(tiles.decodes_cheaply(name.replace("affine", "MLX")) for name in self.formats),
             segment_depth=segment * packed[0],
             up_segment_depth=segment * (self.paired and packed[-1]),
         )
