@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from truetile.arch import Arch, Family
 from truetile.planning import ceil_div, ceil_power_of_two
 
-VERSION = 2
+VERSION = 1
 
 # AMD's compiler would otherwise pick the matrix instruction and the operand packing from the tile, and both order sums.
 AMD_MATRIX_OPTIONS = {"matrix_instr_nonkdim": 16, "kpack": 1}

@@ -92,7 +92,7 @@ def test_every_packed_candidate_is_legal_and_the_rule_picks_one(chip):
             traits |= {"slabs": False, "up_segment_depth": 0}
         problem = packed(**traits)
         plans, picked = candidates(problem, arch), rule(problem, arch)
-        assert picked in plans and picked.why and picked.evidence is not Evidence.MEASURED
+        assert picked in plans and picked.why and (arch.gluon or picked.evidence is not Evidence.MEASURED)
         for plan in plans:
             if isinstance(plan, Unpacking):
                 assert 0 < problem.weights * plan.columns * problem.depth * problem.element_bytes <= SCRATCH_BYTES
@@ -120,9 +120,10 @@ def test_a_packed_head_on_rdna35_takes_the_narrowest_tile_at_one_and_two_rows_on
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_narrow_packed_matrix_splits_at_few_rows_and_not_at_many(chip):
-    few, many = (rule(packed(rows, 4096, 4096), lookup(chip)) for rows in (1, 4096))
-    assert few.split
+    few, many = (rule(replace(packed(rows, 4096, 4096), cheap=True), lookup(chip)) for rows in (1, 4096))
+    assert few.split and isinstance(few, Streamed) == (chip == "sm_90")
     assert isinstance(many, Scheduled if chip == "sm_90" else Unpacking)
+    assert isinstance(rule(packed(4096, 4096, 4096), lookup(chip)), Unpacking)
 
 
 def test_segments_are_pinned():

@@ -19,7 +19,6 @@ from truetile.runtime.launch import launch
 
 _LOG2E = math.log2(math.e)
 _SECTION_BYTES = 16 * 2**20  # the keys and values that a masked dense grid keeps in L2 at a time
-_SHORT_SECTION_BYTES, _SHORT_KEYS = 2 * 2**20, 512  # short tiles pass through L2 quickly, and leave no long tail
 _LISTED_SECTION = 32
 _SPARE_PROGRAMS = 8  # for each compute unit, to take the items that splitting adds
 
@@ -57,7 +56,7 @@ def attend(call: Call, arch: Arch) -> None:
     if isinstance(plan, ScheduledPlan):
         from truetile.ops.attention.hopper import kernel as scheduled
 
-        scheduled.run(call, arch, plan, (tiles + slots) * sizes.head_blocks, entries, *shared)
+        scheduled.run(call, arch, traits, plan, (tiles + slots) * sizes.head_blocks, entries, *shared)
     else:
         programs = tiles * sizes.head_blocks + min(slots * sizes.head_blocks, _SPARE_PROGRAMS * arch.compute_units)
         inputs = (view_of(call.q), view_of(call.k), view_of(call.v), call.page_table, entries)
@@ -139,8 +138,7 @@ def _sizes(call: Call, problem: Problem, plan: AttentionPlan) -> Sizes:
         section = _LISTED_SECTION if problem.queries * problem.kv_heads * key_bytes > 2 * _SECTION_BYTES else 1
     elif problem.traits.right and plan.chiplets == 1:
         head_bytes = max(problem.keys, 1) * key_bytes
-        held = _SHORT_SECTION_BYTES if problem.keys <= _SHORT_KEYS else _SECTION_BYTES
-        section = min(max(held // head_bytes, 1) * blocks // problem.kv_heads, call.sequences * blocks)
+        section = min(max(_SECTION_BYTES // head_bytes, 1) * blocks // problem.kv_heads, call.sequences * blocks)
     return Sizes(
         call.sequences,
         call.q.shape[1],

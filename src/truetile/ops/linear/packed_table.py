@@ -7,10 +7,12 @@ A warp decodes 16 columns of its own, straight into the matrix instruction's ope
 from collections.abc import Iterator
 from dataclasses import replace
 
-from truetile.arch import Family
+from truetile.arch import Arch, Family
 from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Problem, Scheduled, Streamed
+from truetile.planning import ceil_div
 
 _ANY = float("inf")
+_FOUR_A_UNIT, _THREE_A_UNIT = 128, 168  # registers a thread, for so many programs of four warps
 
 # (row tile, column tile, depth step, warps, stages), from narrowest to widest: for few rows, and then for many.
 _RDNA = (
@@ -45,21 +47,18 @@ def _tile(rows: int, columns: int, depth: int, stages: int, prefetch_mib: int = 
 
 # By the most rows that they suit, from narrowest to widest.
 HOPPER = {
-    16: (_tile(16, 16, 128, 5, 16), _tile(16, 32, 128, 5, 16), _tile(16, 64, 128, 4, 16), _tile(16, 128, 128, 4, 16)),
-    _ANY: (_tile(64, 64, 128, 3, 16), _tile(128, 64, 128, 3), _tile(128, 128, 128, 3)),
+    16: (_tile(16, 16, 128, 5, 16), _tile(16, 32, 128, 5, 16), _tile(16, 64, 128, 4, 16)),
+    64: (_tile(64, 64, 128, 3), _tile(64, 128, 128, 3)),
+    _ANY: (_tile(64, 64, 128, 3, 16), _tile(128, 64, 128, 3)),
 }
-HOPPER_SEARCH = (  # for few rows
-    _tile(16, 32, 256, 4, 16),
-    _tile(16, 64, 128, 6),
-    replace(_tile(16, 64, 128, 4, 16), warps=2),  # mma.sync, where Triton waits for each wgmma in turn
-)
+HOPPER_SEARCH = (_tile(16, 32, 256, 4, 16), _tile(16, 64, 128, 6))  # for few rows
 SCHEDULED = tuple(
     Scheduled(row_tile=rows, column_tile=128, depth_tile=PACKED_STEP, warps=4, stages=stages, persistent=True)
     for rows, stages in ((64, 8), (128, 6), (256, 3))
 )
 
 
-def streamed(problem: Problem) -> Iterator[Streamed]:
+def streamed(problem: Problem, arch: Arch) -> Iterator[Streamed]:
     """The default first. Four slabs ahead in each of 500 programs is about all that L2 keeps until it is read."""
     rows, ahead = min(max(problem.rows, 8), 64), 4 // problem.weights
     base = Streamed(
@@ -70,14 +69,16 @@ def streamed(problem: Problem) -> Iterator[Streamed]:
         stages=3 if rows <= 32 else 2,
         split=problem.segments > 1,
         lookahead=ahead,
-        registers=128 if rows * problem.weights <= 32 else 168,
+        registers=_FOUR_A_UNIT if rows * problem.weights <= 32 else _THREE_A_UNIT,
         overlaps=problem.cheap and rows <= 16,
     )
+    # Programs start wherever the last kernel's end. With room for a fourth, some units would get four and others two.
+    if ceil_div(base.programs(problem), arch.compute_units) == 3:
+        base = replace(base, registers=_THREE_A_UNIT)
     yield base
-    yield from (replace(base, lookahead=lookahead) for lookahead in (0, ahead // 2, 3 * ahead // 2))
+    yield from (replace(base, lookahead=lookahead) for lookahead in (ahead // 2, 2 * ahead))
     yield replace(base, overlaps=not base.overlaps)
-    yield replace(base, registers=168 if base.registers == 128 else 255)
-    yield replace(base, stages=base.stages + 1)
+    yield replace(base, registers=_THREE_A_UNIT if base.registers == _FOUR_A_UNIT else 255)
     yield replace(base, column_tile=128, warps=8, registers=128 if rows * problem.weights <= 64 else 255)
     if rows == 64:
         yield replace(base, row_tile=32, stages=3)

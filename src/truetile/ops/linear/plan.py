@@ -82,7 +82,7 @@ def candidates(problem: Problem, arch: Arch) -> Sequence[Plan]:
 def tiles_for(problem: Problem, arch: Arch, split: bool = False) -> list[MatmulPlan]:
     """The tiles that `pick_tile` chooses among, narrowest first."""
     if _has_table(problem, arch):
-        plans = _for_rows(packed_table.HOPPER, problem)
+        plans = [plan for plan in _for_rows(packed_table.HOPPER, problem) if plan.column_tile * problem.weights <= 128]
     else:
         tables = _TILES | packed_table.TILES if problem.packed else _TILES
         few, many = _SCALAR if problem.element_bytes == 4 else tables[arch.family]
@@ -124,8 +124,9 @@ def rule(problem: Problem, arch: Arch) -> Plan:
 
 
 def _packed_rule(problem: Problem, arch: Arch) -> Plan:
-    if problem.rows <= 64 and (streamed := _streamed(problem, arch)):
-        return replace(streamed[0], why="few rows wait on the weights, which many small programs stream")
+    if problem.rows <= (32 if problem.segments > 1 else 64) and (streamed := _streamed(problem, arch)):
+        why = "few rows wait on the weights, which many small programs stream"
+        return replace(streamed[0], why=why, evidence=Evidence.MEASURED)
     if (
         problem.rows > 64
         and (problem.cheap or problem.rows <= _SCHEDULED_ROWS_IF_DEAR)
@@ -152,24 +153,20 @@ def _mostly_fills(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
 
 
 def _suits_gluon(problem: Problem, arch: Arch) -> bool:
-    """Both kernels take steps of two whole slabs, and make aligned stores."""
+    """Both kernels take steps of two whole slabs, and make aligned loads and stores."""
     whole_steps = problem.depth > 0 and problem.depth % (2 * PACKED_STEP) == 0
-    return arch.gluon and problem.slabs and whole_steps and problem.out_copyable and problem.element_bytes == 2
-
-
-def streamed_tiles(problem: Problem, arch: Arch) -> list[Streamed]:
-    """The streamed kernel's plans, if it can read the input. It never folds."""
-    if not (_suits_gluon(problem, arch) and problem.vectorised):
-        return []
-    return list(packed_table.streamed(problem))
+    aligned = problem.copyable and problem.out_copyable and problem.element_bytes == 2
+    return arch.gluon and problem.slabs and whole_steps and aligned
 
 
 def _streamed(problem: Problem, arch: Arch) -> list[Streamed]:
-    return streamed_tiles(problem, arch) if problem.copyable and problem.rows <= _MOST_SPLIT_ROWS else []
+    if _suits_gluon(problem, arch) and problem.vectorised and problem.rows <= _MOST_SPLIT_ROWS:
+        return list(packed_table.streamed(problem, arch))
+    return []
 
 
 def _scheduled(problem: Problem, arch: Arch) -> list[Scheduled]:
-    if not (_suits_gluon(problem, arch) and problem.copyable and problem.rows > FEW_ROWS):
+    if not (_suits_gluon(problem, arch) and problem.rows > FEW_ROWS):
         return []
     return [
         plan

@@ -41,7 +41,7 @@ def _one_token_packed(device: torch.device) -> Trial:
 
 
 def _whole_slabs(device: torch.device) -> Trial:
-    """Depths that Hopper's streamed kernel takes."""
+    """Packed experts under a tile list, in whole slabs."""
     draw, dtype, (tokens, experts, hidden, width) = Draw(device), torch.bfloat16, (3, 2, 256, 256)
     x, weights = draw.normal(tokens, hidden, dtype=dtype), draw.normal(tokens, 1, dtype=torch.float32)
     ids = torch.tensor([[1], [-1], [1]], dtype=torch.int32, device=device)

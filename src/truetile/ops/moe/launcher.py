@@ -7,7 +7,6 @@ import torch
 from truetile.arch import Arch
 from truetile.formats.dense import Strided
 from truetile.formats.language import has_far_strides, is_aligned
-from truetile.formats.packed import Packed
 from truetile.ops.linear import tiles as matmul
 from truetile.ops.linear.launcher import Form, _tiles, _vectorises
 from truetile.ops.moe.kernels import expert_matmul
@@ -90,7 +89,6 @@ def _multiply(
         out_bytes=x.element_size(),
         paired=up is not None,
         packed=any(matrix is None for matrix in matrices),
-        slabs=all(isinstance(stack.weight, Packed) for stack in stacks) and is_aligned(x),
         vectorised=all(matrix is None or _vectorises(matrix) for matrix in (x, *matrices)),
         # Rows are gathered and scattered, so a copy engine fetches only plain weights.
         copyable=weight.shape[0] < 2**30 and all(matrix is not None and is_aligned(matrix) for matrix in matrices),
@@ -99,18 +97,30 @@ def _multiply(
     plan = PRODUCT(product_problem(work.problem, work.grouping, one), arch)
     parts = ceil_div(work.grouping.row_tile, plan.row_tile)  # a chip may not hold a whole listed tile
     out = x.new_empty((work.pairs, columns))
-    programs = len(work.tile_list) * parts * ceil_div(columns, plan.column_tile)
-    form = Form(activation, depth % plan.depth_tile != 0, has_far_strides(x), paired=one.paired, packed=one.packed)
-    kernel, second, copies, options = expert_matmul, up, [], {}
-    if isinstance(plan, matmul.Streamed):
-        from truetile.ops.moe.hopper import expert_matmul_streamed
-
-        kernel, second, options = expert_matmul_streamed, up or weight, {"maxnreg": plan.registers}
-    else:
-        plains = (weight.plain, None if up is None else up.plain)
-        copies = [*(_tiles(plan.copy_engine, plain, plan.column_tile, plan.depth_tile) for plain in plains), len(x)]
-    operands = (Strided(x, *x.stride()), work.order, work.tile_list, weight.stored, second and second.stored, out)
-    sizes = (parts, experts, pitch, columns, depth, pairs_a_row)
-    decoders = (weight.decoder, second and second.decoder)
-    launch(kernel, programs, x.device, arch, plan, *operands, *copies, *sizes, *decoders, form, plan, **options)
+    launch(
+        expert_matmul,
+        len(work.tile_list) * parts * ceil_div(columns, plan.column_tile),
+        x.device,
+        arch,
+        plan,
+        Strided(x, *x.stride()),
+        work.order,
+        work.tile_list,
+        weight.stored,
+        up and up.stored,
+        out,
+        _tiles(plan.copy_engine, weight.plain, plan.column_tile, plan.depth_tile),
+        _tiles(plan.copy_engine, None if up is None else up.plain, plan.column_tile, plan.depth_tile),
+        len(x),
+        parts,
+        experts,
+        pitch,
+        columns,
+        depth,
+        pairs_a_row,
+        weight.decoder,
+        up and up.decoder,
+        Form(activation, depth % plan.depth_tile != 0, has_far_strides(x), paired=one.paired, packed=one.packed),
+        plan,
+    )
     return out

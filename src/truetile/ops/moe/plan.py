@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from truetile.arch import Arch, Family
 from truetile.ops.linear import tiles as matmul
-from truetile.ops.linear.plan import FEW_ROWS, pick_tile, streamed_tiles, tiles_for
+from truetile.ops.linear.plan import FEW_ROWS, pick_tile, tiles_for
 from truetile.planning import Evidence, Plan, Planner, ceil_div, ceil_power_of_two
 
 MOST_EXPERTS, MOST_SLOTS, MOST_PAIRS = 1024, 32, 2**30
@@ -71,10 +71,6 @@ def product_problem(problem: Problem, grouping: Grouping, one: matmul.Problem) -
 
 
 def products(problem: matmul.Problem, arch: Arch) -> list[matmul.MatmulPlan]:
-    return [*_portable(problem, arch), *streamed_tiles(problem, arch)]
-
-
-def _portable(problem: matmul.Problem, arch: Arch) -> list[matmul.MatmulPlan]:
     """The tiles that suit, narrowest first. None prefetches, since no expert is known before the launch."""
     if arch.family is not Family.HOPPER or problem.packed or problem.element_bytes != 2:
         return list(dict.fromkeys(replace(plan, prefetch_mib=0) for plan in tiles_for(problem, arch)))
@@ -93,9 +89,7 @@ def _portable(problem: matmul.Problem, arch: Arch) -> list[matmul.MatmulPlan]:
 
 
 def pick_product(problem: matmul.Problem, arch: Arch) -> matmul.MatmulPlan:
-    if streamed := streamed_tiles(problem, arch):
-        return replace(streamed[0], why="an expert's few rows wait on its weights, which many small programs stream")
-    return pick_tile(_portable(problem, arch), problem, arch)
+    return pick_tile(products(problem, arch), problem, arch)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -185,7 +185,6 @@ class Moe(Call):
                 out_bytes=self.element_bytes,
                 paired=len(formats) == 2,
                 packed=packed,
-                slabs=DENSE not in formats,
                 vectorised=depth % 16 == 0,
                 copyable=not packed and self.experts * columns < 2**30 and depth * self.element_bytes % 16 == 0,
                 out_copyable=columns % 16 == 0,

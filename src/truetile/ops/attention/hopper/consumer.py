@@ -137,38 +137,34 @@ def _sweep(
     values = gl.zeros((ROWS, WIDTH), gl.float32, VALUES)
 
     queries = _take_queries(channels.q[GROUP], nth_item, TRAITS, PLAN)
-    _take_turn(channels, first_tile, "products", PLAN, GROUP)
+    _take_turn(channels, first_tile, PLAN, GROUP)
     scoring = _start_scores(queries, channels.k, first_tile, TILE)
-    _end_turn(channels, first_tile, "products", PLAN, GROUP)
+    _end_turn(channels, first_tile, PLAN, GROUP)
     if TRAITS.segmented:
         earlier.store(values)
         earlier_top, earlier_weight, bound = top, gl.zeros_like(top), next_bound(item.begin, TRAITS)
     scores, last = warpgroup_mma_wait(0, (scoring,)), first_tile + tiles - 1
     _release_operands(channels, nth_item, first_tile, last, PLAN, GROUP)
-    scores = _masked(scores, item.begin, open_end, positions, item, sizes, TRAITS)
-    _take_turn(channels, first_tile, "softmax", PLAN, GROUP)
+    scores = _masked(scores, item.begin, open_end, positions, item, sizes, TRAITS, PLAN)
     weights, _, top, lanes = softmax.step(scores, top, lanes, scale, _align)
-    _end_turn(channels, first_tile, "softmax", PLAN, GROUP)
     rounded = _round_in_pairs(weights, DTYPE)
 
     for tile in range(1, tiles):
         # The matrix unit scores this tile, and then weighs the last one's values while the warps exponentiate.
         nth, start = first_tile + tile, item.begin + tile * TILE
-        _take_turn(channels, nth, "products", PLAN, GROUP)
+        _take_turn(channels, nth, PLAN, GROUP)
         scoring = _start_scores(queries, channels.k, nth, TILE)
         weighing = _start_values(channels, rounded, values, nth - 1)
-        _end_turn(channels, nth, "products", PLAN, GROUP)
+        _end_turn(channels, nth, PLAN, GROUP)
         scores = warpgroup_mma_wait(1, (scoring,))
         _release_operands(channels, nth_item, nth, last, PLAN, GROUP)
-        scores = _masked(scores, start, open_end, positions, item, sizes, TRAITS)
+        scores = _masked(scores, start, open_end, positions, item, sizes, TRAITS, PLAN)
         if TRAITS.segmented:  # an empty row makes the decay 0, which empties the values too
             ended_top, ended_lanes = top, lanes
             top, lanes = gl.where(start >= bound, HIDDEN, top), gl.where(start >= bound, 0.0, lanes)
-        _take_turn(channels, nth, "softmax", PLAN, GROUP)
         weights, decay, top, lanes = softmax.step(scores, top, lanes, scale, _align)
         # This wait passes at once. Its branch keeps the assembler from hoisting the next one above the exponentials.
         wait(channels.v.full, nth - 1)
-        _end_turn(channels, nth, "softmax", PLAN, GROUP)
         values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
         signal(channels.v.free, nth - 1)
         rounded = _round_in_pairs(weights, DTYPE)
@@ -190,15 +186,15 @@ def _sweep(
 
 
 @gluon.jit
-def _take_turn(channels: Channels, nth: gl.tensor, AT: gl.constexpr, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
+def _take_turn(channels: Channels, nth: gl.tensor, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
     """Every warpgroup has one turn at each key tile, also at one that it passes over."""
-    if PLAN.turns == AT:
+    if PLAN.turns:
         wait(channels.turns[GROUP], nth, GROUP == 0)
 
 
 @gluon.jit
-def _end_turn(channels: Channels, nth: gl.tensor, AT: gl.constexpr, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
-    if PLAN.turns == AT:
+def _end_turn(channels: Channels, nth: gl.tensor, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
+    if PLAN.turns:
         signal(channels.turns[(GROUP + 1) % PLAN.warpgroups], nth)
 
 
@@ -289,22 +285,25 @@ def _masked(
     item: Item,
     sizes: Sizes,
     TRAITS: gl.constexpr,
+    PLAN: gl.constexpr,
 ) -> gl.tensor:
     if start + scores.shape[1] > open_end:
         # Counted from the tile's start, each key is a constant, and the comparison needs no addition.
         keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
-        scores = hide(scores, keys, positions - start, item.end - start, sizes, TRAITS)
+        end = item.end - start
+        if PLAN.turns and not TRAITS.right:
+            # The same end, for each row. The assembler then overlaps one row's maximum with the other's exponentials.
+            end = gl.minimum(positions - start + 2**30, end)[:, None]
+        scores = hide(scores, keys, positions - start, end, sizes, TRAITS)
     return scores
 
 
 @gluon.jit
 def _pass_over(channels: Channels, first: gl.tensor, stop: gl.tensor, PLAN: gl.constexpr, GROUP: gl.constexpr) -> None:
     """Let go of the tiles that only other warpgroups need."""
-    TURNS: gl.constexpr = PLAN.turns
     for nth in range(first, stop):
-        if TURNS != "none":
-            _take_turn(channels, nth, TURNS, PLAN, GROUP)
-            _end_turn(channels, nth, TURNS, PLAN, GROUP)
+        _take_turn(channels, nth, PLAN, GROUP)
+        _end_turn(channels, nth, PLAN, GROUP)
         wait(channels.k.full, nth)
         signal(channels.k.free, nth)
         wait(channels.v.full, nth)

@@ -16,7 +16,7 @@ from truetile.ops.attention.hopper.channels import allocate, scrubs, swizzled
 from truetile.ops.attention.hopper.consumer import consume
 from truetile.ops.attention.hopper.loader import load_keys, load_values
 from truetile.ops.attention.hopper.plan import REGISTERS, WARPGROUP_ROWS, ScheduledPlan
-from truetile.ops.attention.records import COPY_COLUMNS
+from truetile.ops.attention.records import COPY_COLUMNS, Traits
 from truetile.runtime.counters import counter
 from truetile.runtime.launch import launch
 from truetile.runtime.primitives import await_inputs
@@ -25,6 +25,7 @@ from truetile.runtime.primitives import await_inputs
 def run(
     call: Call,
     arch: Arch,
+    traits: Traits,
     plan: ScheduledPlan,
     most_items: int,
     work: torch.Tensor | None,
@@ -36,7 +37,7 @@ def run(
 
     device = call.q.device
     q = descriptor(call.q, WARPGROUP_ROWS // plan.pack, plan.pack)
-    k, v = (descriptor(tensor, plan.copied_keys, 1) for tensor in (call.k, call.v))
+    k, v = (descriptor(tensor, traits.copied_keys, 1) for tensor in (call.k, call.v))
     at_launch, computing, others = REGISTERS[plan.warpgroups]
     arguments = (q, k, v, call.page_table, work, counter(device), *shared, plan, computing, others)
     launch(attend_scheduled, min(most_items, arch.compute_units), device, arch, plan, *arguments, maxnreg=at_launch)

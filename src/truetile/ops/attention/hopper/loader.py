@@ -138,19 +138,16 @@ def _fetch_tile(
     WIDTH: gl.constexpr,
     TRAITS: gl.constexpr,
 ) -> None:
-    RUN: gl.constexpr = descriptor.block_shape[1]
-    RUNS: gl.constexpr = TRAITS.numerics.key_tile // RUN
+    RUNS: gl.constexpr = TRAITS.numerics.key_tile // TRAITS.copied_keys
     BLOCKS: gl.constexpr = WIDTH // COLUMNS
     boxes, slot = _boxes(ring, descriptor), wait(ring.free, nth, True)
     mbarrier.expect(arrival.index(slot), RUNS * BLOCKS * descriptor.block_type.nbytes)
     for run in gl.static_range(RUNS):
         batch, token = item.sequence * 0 if TRAITS.ragged_keys else item.sequence, item.first_key + start
-        if not TRAITS.paged and run > 0:
-            batch, token = gl.where(start + run * RUN < item.end, batch, _NOWHERE), token + run * RUN
         if TRAITS.paged:
             batch = gl.sum(gl.where(gl.arange(0, 32, pages.type.layout) == run, pages, 0), 0)
             if TRAITS.page_size:
-                token = (start + run * RUN) % TRAITS.page_size
+                token = (start + run * TRAITS.copied_keys) % TRAITS.page_size
         for block in gl.static_range(BLOCKS):
             box = boxes.index((slot * BLOCKS + block) * RUNS + run)
             async_load(descriptor, [batch, token, item.kv_head, block * COLUMNS], arrival.index(slot), box)

@@ -16,16 +16,15 @@ _HEIGHTS = tuple(warpgroups * WARPGROUP_ROWS for warpgroups in REGISTERS)
 # What a key tile takes with one, two and three warpgroups, and what starting and ending an item adds, in such steps.
 _STEP_COSTS = {1: 1.0, 2: 1.42, 3: 1.8}
 _ITEM_STEPS = 0.7
-_SHORT_QUERIES, _LONG_QUERIES = 1024, 2048
+_LONG_QUERIES = 2048
 _CACHED_KEYS_A_QUERY = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduledPlan(AttentionPlan):
-    copied_keys: int  # how many keys one copy fetches. A copy that lies wholly past an item's keys reads no memory
     held_queries: bool = False  # queries stay in registers, and not in shared memory
     skips_decay: bool = False  # a warp whose top scores did not move leaves its values alone
-    turns: str = "none"  # what the warpgroups do one after another: their "products" or their "softmax"
+    turns: bool = False  # the warpgroups start their products one after another, and so cannot fall into step
 
     @property
     def warpgroups(self) -> int:
@@ -33,43 +32,33 @@ class ScheduledPlan(AttentionPlan):
 
 
 def choose(problem: Problem, arch: Arch) -> ScheduledPlan:
+    """The tile, and then each switch where sweeps found that it pays."""
     traits, plan = problem.traits, _tile(problem, arch)
-    wide, long = traits.copied_value > 64, problem.queries >= _LONG_QUERIES
+    groups, long = plan.warpgroups, problem.queries >= _LONG_QUERIES
     if traits.segmented:
-        switches = [(plan.warpgroups == 1, {"held_queries": True})]
+        held, skips, turns = groups == 1, False, groups == 2
+    elif traits.copied_value == 64:  # the exponentials outweigh the products
+        held, skips = long and groups == 2 and traits.right, long and groups == 3 and not traits.right
+        turns = long and groups == (3 if traits.right else 2)
     else:
-        switches = [
-            (wide and (long or plan.warpgroups == 2), {"held_queries": True}),
-            (
-                long and plan.warpgroups > 1 and not traits.right and traits.head_size <= traits.value_size,
-                {"skips_decay": True},
-            ),
-        ]
-    for wanted, switch in switches:
-        if wanted and _fits(traits, switched := replace(plan, **switch), arch):
-            plan = switched
-    if traits.listed and not traits.paged and problem.queries <= _SHORT_QUERIES:
-        plan = replace(plan, copied_keys=32, why=f"{plan.why}; short copies spare the keys past a sequence's end")
-    return plan
+        held, turns = long or groups == 2, False
+        skips = groups == 2 and traits.head_size <= traits.value_size and (not traits.right or (long and traits.listed))
+    plan = replace(plan, skips_decay=skips, turns=turns)
+    return holding if held and _fits(traits, holding := replace(plan, held_queries=True), arch) else plan
 
 
 def variants(problem: Problem, arch: Arch) -> Iterator[ScheduledPlan]:
     """The plans that differ from the rule's in one thing."""
-    base, traits = choose(problem, arch), problem.traits
+    base = choose(problem, arch)
     plans = [
-        *(replace(base, rows=rows, held_queries=False, turns="none") for rows in _HEIGHTS if rows != base.rows),
-        *(replace(base, turns=turns) for turns in ("none", "products", "softmax") if base.warpgroups > 1),
-        *(
-            replace(base, copied_keys=keys)
-            for keys in (16, 32, traits.copied_keys)
-            if traits.listed and not traits.paged
-        ),
+        *(replace(base, rows=rows, held_queries=False, turns=False) for rows in _HEIGHTS if rows != base.rows),
         replace(base, stages=3),
         replace(base, held_queries=not base.held_queries),
         replace(base, skips_decay=not base.skips_decay),
+        replace(base, turns=not base.turns and base.warpgroups > 1),
         replace(base, pack=1),
     ]
-    return (plan for plan in plans if _fits(traits, plan, arch))
+    return (plan for plan in plans if _fits(problem.traits, plan, arch))
 
 
 def shared_bytes(traits: Traits, plan: AttentionPlan) -> int:
@@ -98,7 +87,6 @@ def _tile(problem: Problem, arch: Arch) -> ScheduledPlan:
         rows=WARPGROUP_ROWS,
         pack=pack,
         split=traits.segmented,
-        copied_keys=traits.copied_keys,
         evidence=Evidence.MEASURED,
     )
     if queries * pack <= WARPGROUP_ROWS:

@@ -21,7 +21,7 @@ class Results(NamedTuple):
 
 
 @gluon.constexpr_function
-def stored_layout(columns: int) -> gl.BlockedLayout:
+def _stored_layout(columns: int) -> gl.BlockedLayout:
     """[columns, rows], with eight adjacent columns in each thread."""
     return gl.BlockedLayout([8, 1], [8, 4], [columns // 64, 4], [0, 1])
 
@@ -37,7 +37,7 @@ def finish(
     FORM: gl.constexpr,
 ) -> None:
     COLUMNS: gl.constexpr = total.shape[0]
-    STORED: gl.constexpr = stored_layout(COLUMNS)
+    STORED: gl.constexpr = _stored_layout(COLUMNS)
     DTYPE: gl.constexpr = results.out.dtype.element_ty
     total = settle(total)
     if results.bias is not None:

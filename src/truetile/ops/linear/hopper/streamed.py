@@ -1,7 +1,7 @@
 """The streamed matmul, for few rows: many small programs, whose weights go from L2 straight to registers.
 
-Plain Triton takes packed words through shared memory, and waits for each wgmma in turn. Here a step has two products:
-two slabs of one weight, or a slab of a pair. Their words are loaded a step ahead, and asked into L2 long before that.
+Plain Triton takes packed words through shared memory. Here a step has two products: two slabs of one weight, or a slab
+of a pair. Their words are loaded a step ahead, and asked into L2 long before that.
 """
 
 from triton.experimental import gluon
@@ -22,7 +22,7 @@ _SLAB = gl.constexpr(tiles.PACKED_STEP)
 
 
 @gluon.constexpr_function
-def input_rows_layout(warps: int) -> gl.SliceLayout:
+def _input_rows_layout(warps: int) -> gl.SliceLayout:
     """How the rows of an input tile are shared among the threads that copy them."""
     return gl.SliceLayout(1, gl.BlockedLayout([1, 8], [2, 16], [warps, 1], [1, 0]))
 
@@ -59,10 +59,10 @@ def matmul_streamed(
         begin = segment * (FORM.segment_depth // _SLAB)
         end = gl.minimum(begin + FORM.segment_depth // _SLAB, end)
     span = (column, columns, begin, end)
-    ask_ahead(weight, up, span, begin, PLAN.lookahead, DECODER, UP_DECODER, FORM, PLAN)
+    _ask_ahead(weight, up, span, begin, PLAN.lookahead, DECODER, UP_DECODER, FORM, PLAN)
     await_inputs()
-    picked = row + gl.arange(0, PLAN.row_tile, input_rows_layout(PLAN.warps))
-    total, up_total = stream(x, gl.where(picked < rows, picked, -1), weight, up, span, DECODER, UP_DECODER, FORM, PLAN)
+    picked = row + gl.arange(0, PLAN.row_tile, _input_rows_layout(PLAN.warps))
+    total, up_total = _stream(x, gl.where(picked < rows, picked, -1), weight, up, span, DECODER, UP_DECODER, FORM, PLAN)
     results = Results(out, out_stride, residual, residual_stride, bias, bias_stride)
     sizes = Sizes(rows, rows, columns, depth)
     if PLAN.split:
@@ -100,7 +100,7 @@ def _fold_all(places: gl.tensor, live: gl.tensor, PITCH: gl.constexpr, FORM: gl.
 
 
 @gluon.jit
-def ask_ahead(
+def _ask_ahead(
     weight: gl.tuple,
     up: gl.tuple,
     span: gl.tuple,
@@ -113,14 +113,13 @@ def ask_ahead(
 ) -> None:
     """Ask L2 for those of COUNT slabs from `slab` on that lie within the span."""
     column, columns, _, end = span
-    if PLAN.lookahead > 0:
-        prefetch(weight, column, columns, slab, gl.minimum(COUNT, end - slab), DECODER)
-        if FORM.paired:
-            prefetch(up, column, columns, slab, gl.minimum(COUNT, end - slab), UP_DECODER)
+    prefetch(weight, column, columns, slab, gl.minimum(COUNT, end - slab), DECODER)
+    if FORM.paired:
+        prefetch(up, column, columns, slab, gl.minimum(COUNT, end - slab), UP_DECODER)
 
 
 @gluon.jit
-def stream(
+def _stream(
     x: Strided,
     picked: gl.tensor,
     weight: gl.tuple,
@@ -160,7 +159,7 @@ def stream(
         wanted = gl.where(slab + STEP < end, columns, column)  # the last step fetches no column
         operand = decode(words, OPERAND, DECODER)
         words = fetch(weight, column, wanted, ahead, COLUMNS, DECODER)
-        ask_ahead(weight, up, span, slab + PLAN.lookahead, STEP, DECODER, UP_DECODER, FORM, PLAN)
+        _ask_ahead(weight, up, span, slab + PLAN.lookahead, STEP, DECODER, UP_DECODER, FORM, PLAN)
 
         # As in Triton's own pipelines, no proxy fence follows the wait: it would also wait for the words in flight.
         async_copy.wait_group(PLAN.stages - 2)
