@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "cpu_generate.json")
     options = parser.parse_args()
-    engine = truetile.load(options.model, device="cpu", dtype="float32")
+    engine = truetile.load(options.model, device="cpu", dtype="float32", prefix_cache=False)  # repeats start anew
     peer = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     workloads = {}
     for name, texts in WORKLOADS.items():

@@ -14,7 +14,6 @@ from truetile.models.config import ModelConfig
 from truetile.models.parts import EMBEDDING, HEAD, Fields, Part, all_fields
 from truetile.ops.linear.api import side_by_side
 from truetile.runtime.checks import dtype_name
-from truetile.runtime.device import arch_of
 
 Matrix = torch.Tensor | Weight
 
@@ -93,7 +92,7 @@ def load_weights(
     def stack(field: str, parts: Sequence[Part]) -> Matrix:
         first = found[parts[0]]
         if first.packing is None:
-            return _plain(field, parts, copy, dtype, device, config)
+            return _plain(parts, copy, dtype, device)
         rows = [part.taken[0] for part in parts]
         planes = [torch.empty(sum(rows), each.shape[-1], dtype=each.dtype, device=device) for each in first.planes]
         for part, *places in zip(parts, *(plane.split(rows) for plane in planes), strict=True):
@@ -125,7 +124,7 @@ def build_weights(
     def make(field: str, parts: Sequence[Part]) -> Any:
         if pack is not None and len(parts[0].shape) > 1 and field != "router":
             return side_by_side([pack([part]) for part in parts]) if field == "qkv" else pack(parts)
-        whole = _plain(field, parts, lambda part, place: fill(part.name, place), dtype, device, config)
+        whole = _plain(parts, lambda part, place: fill(part.name, place), dtype, device)
         return (whole,) if field == "qkv" else whole
 
     return _assemble(all_fields(config, lambda name: True), make)
@@ -156,20 +155,13 @@ def _find(part: Part, tensors: Tensors) -> Stored:
 
 
 def _plain(
-    field: str,
     parts: Sequence[Part],
     fill: Callable[[Part, torch.Tensor], None],
     dtype: torch.dtype,
     device: torch.device,
-    config: ModelConfig,
 ) -> torch.Tensor:
     rows, columns = [part.taken[0] for part in parts], parts[0].taken[1:]
-    experts = config.mixture is not None and field in ("gate", "up", "down")
-    # The CPU's float32 BLAS multiplies a few rows faster by a whole matrix that is stored column by column.
-    if dtype == torch.float32 and arch_of(device) is None and not experts:
-        whole = torch.empty(*columns, sum(rows), dtype=dtype, device=device).t()
-    else:
-        whole = torch.empty(sum(rows), *columns, dtype=dtype, device=device)
+    whole = torch.empty(sum(rows), *columns, dtype=dtype, device=device)
     for part, place in zip(parts, whole.split(rows), strict=True):
         fill(part, place)
     return whole

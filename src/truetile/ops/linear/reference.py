@@ -1,5 +1,6 @@
 """What `linear` and `gate_up` compute, in plain PyTorch on decoded weights."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -14,6 +15,7 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu2": lambda x: functional.relu(x).square_(),
 }
+_FEW_ROWS = 64
 _WIDENED_ELEMENTS = 2**18  # a megabyte of float32, which stays in a CPU's cache
 
 
@@ -28,7 +30,7 @@ def linear(
 ) -> torch.Tensor:
     """x weight^T + bias, rounded once to `out_dtype`, then activated, and then the residual added."""
     if out_dtype in (None, x.dtype):
-        result = functional.linear(x, weight, bias)
+        result = _product(x, weight, bias)
     else:
         # Block by block, so that a model's head is never held whole in the wider type.
         wide, blocks = x.to(out_dtype), weight.split(_WIDENED_ELEMENTS // max(weight.shape[1], 1) + 1)
@@ -43,4 +45,14 @@ def linear(
 @without_autocast
 def gate_up(x: torch.Tensor, gate_weight: torch.Tensor, up_weight: torch.Tensor, activation: str) -> torch.Tensor:
     """Gate, up, the activation and their product are each rounded to the type of x."""
-    return ACTIVATIONS[activation](functional.linear(x, gate_weight)).mul_(functional.linear(x, up_weight))
+    return ACTIVATIONS[activation](_product(x, gate_weight)).mul_(_product(x, up_weight))
+
+
+def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """For a few rows the CPU's BLAS would repack the weight, and for one it may leave all threads but one idle."""
+    few = x.is_cpu and x.dtype is torch.float32 and x.ndim == 2 and 0 < len(x) <= _FEW_ROWS
+    if not (few and bias is None and weight.is_contiguous() and weight.numel() >= _WIDENED_ELEMENTS):
+        return functional.linear(x, weight, bias)
+    parts = math.gcd(len(weight), torch.get_num_threads())
+    products = torch.bmm(weight.unflatten(0, (parts, -1)), x.T.expand(parts, -1, -1))
+    return products.view(-1, len(x)).T.contiguous()
