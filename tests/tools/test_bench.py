@@ -220,7 +220,8 @@ def test_the_report_shows_losses_failures_and_the_card(tmp_path):
     page.write_text(f"The method.\n\n{report.MARK}\nstale")
     report.write_report(tmp_path, page)
     text, plot = page.read_text(), (tmp_path / report.PLOT).read_text()
-    assert text.startswith("The method.") and "stale" not in text and "## rope\n\nNot measured." in text
+    assert text.startswith("The method.") and "stale" not in text and "## rope" not in text
+    assert "has no result file for: rope, " in text
     assert "`bench it` on one Card 9 that read 3.00 TB/s" in text
     assert "| lost | 0.500 | 4.00 | 2.00 | failed | 0.25 | 0.25 |" in text and "- other failed on lost" in text
     assert "| all: lowest | 0.9 | 0.500 | 2 of 2 | missed |" in text

@@ -34,8 +34,10 @@ def write_report(folder: Path, page: Path) -> None:
     blocks = [method + MARK]
     if plot(suites, page.with_name(PLOT)):
         blocks.append(f"![Each workload's ratio to its fastest peer]({PLOT})")
-    for name in NAMES:
-        blocks += [f"## {name}", *(_section(suites[name]) if name in suites else ["Not measured."])]
+    for name, suite in suites.items():
+        blocks += [f"## {name}", *_section(suite)]
+    if missing := [name for name in NAMES if name not in suites]:
+        blocks.append(f"`{folder}` has no result file for: {', '.join(missing)}.")
     page.write_text("\n\n".join(blocks) + "\n")
 
 
