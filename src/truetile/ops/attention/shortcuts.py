@@ -34,8 +34,10 @@ def decode(call: Call) -> torch.Tensor | None:
     if not all(0 <= page < pages for page in ids.tolist()):
         return None
     k, v = (
-        cache.index_select(0, ids).view(sequences, -1, *cache.shape[2:]).transpose(1, 2) for cache in (call.k, call.v)
+        cache.permute(2, 0, 1, 3).index_select(1, ids).view(kv_heads, sequences, -1, cache.shape[3]).transpose(0, 1)
+        for cache in (call.k, call.v)
     )
-    seen = (torch.arange(k.shape[2]) < lengths[:, None])[:, None, None]
+    k, v = k.narrow(2, 0, longest), v.narrow(2, 0, longest)
+    seen = None if min(counts) == longest else (torch.arange(longest) < lengths[:, None])[:, None, None]
     out = scaled_dot_product_attention(call.q.reshape(sequences, kv_heads, -1, size), k, v, seen, scale=call.scale)
     return None if math.isnan(out.sum()) else out.reshape(sequences, 1, heads, -1)

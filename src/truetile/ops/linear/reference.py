@@ -49,10 +49,11 @@ def gate_up(x: torch.Tensor, gate_weight: torch.Tensor, up_weight: torch.Tensor,
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """For a few rows the CPU's BLAS would repack the weight, and for one it may leave all threads but one idle."""
-    few = x.is_cpu and x.dtype is torch.float32 and x.ndim == 2 and 0 < len(x) <= _FEW_ROWS
+    """With few rows the CPU's BLAS may leave all threads but one idle, so each gets its own share of the columns."""
+    few = x.is_cpu and x.dtype is torch.float32 and x.ndim == 2 and 0 < x.shape[0] <= _FEW_ROWS
     if not (few and bias is None and weight.is_contiguous() and weight.numel() >= _WIDENED_ELEMENTS):
         return functional.linear(x, weight, bias)
-    parts = math.gcd(len(weight), torch.get_num_threads())
-    products = torch.bmm(weight.unflatten(0, (parts, -1)), x.T.expand(parts, -1, -1))
-    return products.view(-1, len(x)).T.contiguous()
+    columns, depth = weight.shape
+    parts = math.gcd(columns, torch.get_num_threads())
+    products = torch.bmm(x.expand(parts, -1, -1), weight.view(parts, -1, depth).mT)
+    return products.transpose(0, 1).reshape(-1, columns)
