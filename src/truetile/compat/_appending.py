@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 
 from truetile.errors import InputError
-from truetile.ops.rope.api import Rope, rope, rope_and_cache
+from truetile.ops.rope.api import Rope, rope, rope_and_cache, write_cache
 from truetile.runtime.autocast import without_autocast
 from truetile.runtime.checks import FLOATS, expect
 
@@ -41,12 +41,9 @@ def append(
         )
     positions = ends[:, None] + torch.arange(new, device=q.device)
     k, v, caches = k.flatten(0, 1), v.flatten(0, 1), (k_cache, v_cache, _slots(positions, page_table, k_cache))
-    no_queries = k[:, :0]
 
     if cos is None and sin is None:
-        # The cache write always rotates, so it is given one pair to turn by no angle.
-        zeros, identity = torch.zeros_like(positions).flatten(), torch.eye(1, 2, dtype=torch.float32, device=q.device)
-        rope_and_cache(no_queries, k, v, zeros, _spec(2, False), *caches, table=identity)
+        write_cache(k, v, *caches)
         return q
     if cos is None or sin is None:
         raise InputError("only one of rotary_cos and rotary_sin is given: pass both or neither")
@@ -61,7 +58,7 @@ def append(
     rows, table = _angles(positions, cos, sin)
     if queries == new and (queries_advance or queries == 1):
         return rope_and_cache(tokens, k, v, rows, spec, *caches, table=table).view(q.shape)
-    rope_and_cache(no_queries, k, v, rows, spec, *caches, table=table)
+    rope_and_cache(k[:, :0], k, v, rows, spec, *caches, table=table)
     rows, table = _angles(ends[:, None] + torch.arange(queries, device=q.device) * queries_advance, cos, sin)
     return rope(tokens, None, rows, spec, table=table)[0].view(q.shape)
 

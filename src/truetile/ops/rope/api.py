@@ -4,6 +4,7 @@ from numbers import Real
 
 import torch
 
+from truetile.arch import Arch
 from truetile.errors import InputError, UnsupportedError
 from truetile.ops.norm.api import check_eps
 from truetile.ops.rope import reference
@@ -11,7 +12,7 @@ from truetile.ops.rope.spec import LARGEST_HEAD, Rope
 from truetile.runtime.checks import FLOATS, INDICES, dtype_name, expect, expect_writable
 from truetile.runtime.device import arch_of
 
-__all__ = ["Rope", "rope", "rope_and_cache"]
+__all__ = ["Rope", "rope", "rope_and_cache", "write_cache"]
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FLOAT32 = torch.finfo(torch.float32)
@@ -73,27 +74,65 @@ def rope_and_cache(
     _check(q, positions, spec, table)
     (tokens, _, head_size), dtype, device = q.shape, q.dtype, q.device
     expect("k", k, (tokens, "kv_heads", head_size), dtype, device)
-    expect("v", v, k.shape, dtype, device)
-    expect("k_cache", k_cache, ("pages", "page_size", k.shape[1], head_size), (dtype, *_FP8), device)
-    expect("v_cache", v_cache, k_cache.shape, k_cache.dtype, device)
-    _check_targets("k_cache", k_cache, "v_cache", v_cache)
-    expect("slots", slots, (tokens,), INDICES, device)
+    arch = _check_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)
     for name, weight in (("q_norm", q_norm), ("k_norm", k_norm)):
         if weight is not None:
             expect(name, weight, (head_size,), FLOATS, device)
     check_eps(eps)
-    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
-        if scale is not None:
-            _check_scale(name, scale, k_cache.dtype)
     arguments = q, k, v, positions, spec, k_cache, v_cache, slots, table, q_norm, k_norm, eps, k_scale, v_scale
-    arch = arch_of(device)
     if arch is None:
         return reference.rope_and_cache(*arguments)
-    if k_cache.dtype == torch.float8_e4m3fn and not arch.is_amd and int(arch.name[3:]) < 89:
-        raise UnsupportedError(f"k_cache is float8_e4m3fn, which Triton cannot write on {arch.name}: use float8_e5m2")
     from truetile.ops.rope import launches
 
     return launches.rope_and_cache(arch, *arguments)
+
+
+def write_cache(
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: torch.Tensor,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+) -> None:
+    """The write of `rope_and_cache` alone, for the drop-ins and backends whose callers rotate their own keys."""
+    expect("k", k, ("tokens", "kv_heads", "head_size"), FLOATS)
+    if not 2 <= k.shape[2] <= LARGEST_HEAD:
+        raise UnsupportedError(f"k has heads of {k.shape[2]}: a cache write takes 2 to {LARGEST_HEAD}")
+    if (arch := _check_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)) is None:
+        return reference.write_cache(k, v, k_cache, v_cache, slots, k_scale, v_scale)
+    from truetile.ops.rope import launches
+
+    launches.rope_and_cache(
+        arch, k[:, :0], k, v, positions=slots, spec=None, k_cache=k_cache, v_cache=v_cache, slots=slots, table=None,
+        q_norm=None, k_norm=None, eps=0.0, k_scale=k_scale, v_scale=v_scale,
+    )  # fmt: skip
+
+
+def _check_write(
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: torch.Tensor,
+    k_scale: float | None,
+    v_scale: float | None,
+) -> Arch | None:
+    """Returns the chip that will write, or None for the reference."""
+    shape, dtype, device = k.shape, k.dtype, k.device
+    expect("v", v, shape, dtype, device)
+    expect("k_cache", k_cache, ("pages", "page_size", shape[1], shape[2]), (dtype, *_FP8), device)
+    expect("v_cache", v_cache, k_cache.shape, k_cache.dtype, device)
+    _check_targets("k_cache", k_cache, "v_cache", v_cache)
+    expect("slots", slots, (shape[0],), INDICES, device)
+    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
+        if scale is not None:
+            _check_scale(name, scale, k_cache.dtype)
+    arch = arch_of(device)
+    if arch is not None and k_cache.dtype == torch.float8_e4m3fn and not arch.is_amd and int(arch.name[3:]) < 89:
+        raise UnsupportedError(f"k_cache is float8_e4m3fn, which Triton cannot write on {arch.name}: use float8_e5m2")
+    return arch
 
 
 def _check(q: torch.Tensor, positions: torch.Tensor, spec: Rope, table: torch.Tensor | None) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from truetile.ops.case import TOLERANCE, Case, Draw, Part, Trial
 from truetile.ops.rope import reference
-from truetile.ops.rope.api import Rope, rope, rope_and_cache
+from truetile.ops.rope.api import Rope, rope, rope_and_cache, write_cache
 from truetile.ops.rope.spec import frequency_words
 from truetile.runtime.device import arch_of
 
@@ -58,6 +58,20 @@ def _cache_write(
     return Trial(run, partial(run, exactly=True), TOLERANCE[dtype])
 
 
+def _plain_write(device: torch.device) -> Trial:
+    draw = Draw(device)
+    kv, slots = draw.normal(2, _TOKENS, 3, 96, dtype=torch.bfloat16), draw.permutation(16)[:_TOKENS]
+    slots[3] = -1
+
+    def run(exactly: bool = False) -> Sequence[torch.Tensor]:
+        k, v = kv.double() if exactly else kv
+        k_cache, v_cache = k.new_zeros(2, 3, 8, 2 * 96).transpose(1, 2).chunk(2, 3)
+        (reference.write_cache if exactly else write_cache)(k, v, k_cache, v_cache, slots)
+        return k_cache, v_cache
+
+    return Trial(run, partial(run, exactly=True), 0.0)
+
+
 def _frequencies_within_a_capture(device: torch.device) -> Trial:
     spec = Rope(16)
 
@@ -85,5 +99,6 @@ CASES = [
     ),
     Case("cache-qk-norm-bf16", partial(_cache_write, Rope(128, 1e6), 128, torch.bfloat16, normed=True, fp8=False)),
     Case("cache-fp8-qk-norm-fp32", partial(_cache_write, Rope(32), 64, torch.float32, normed=True, fp8=True)),
+    Case("cache-unturned-head-96-bf16", _plain_write),
     Case("frequencies-within-a-capture", _frequencies_within_a_capture, aligned=False),
 ]

@@ -142,7 +142,8 @@ def _step(
     """
     HEADS: tl.constexpr = SHAPE.q_heads if ROLE == "q" else SHAPE.kv_heads
     HALVES: tl.constexpr = SHAPE.halves
-    PARTS: tl.constexpr = SHAPE.halves if ROLE == "v" else SHAPE.parts
+    TURNS: tl.constexpr = ROLE != "v" and SHAPE.pairs > 0
+    PARTS: tl.constexpr = SHAPE.parts if TURNS else SHAPE.halves
     HINT: tl.constexpr = PLAN.stream_hint
     COUNT: tl.constexpr = min(PLAN.heads, HEADS)
     source, target = job.source, job.target
@@ -162,14 +163,14 @@ def _step(
         tl.debug_barrier()
     # Slots and positions come last: a wait for them then overlaps the loads above, and cannot hold them up.
     target_starts, writable = _row_starts(target, block, SHAPE)
-    if ROLE != "v" and turn is None:
+    if TURNS and turn is None:
         turn = cos_sin(angles, SHAPE.pairs)
     for i in tl.static_range(COUNT):
         head = tl.cast(index * COUNT + i, tl.int64)
         tiles = loaded[i]
         if job.norm is not None:
             tiles = _normed(tiles, halves[i], weights, job.norm.eps, SHAPE.head_size)
-        if ROLE != "v" and turn is not None:
+        if TURNS and turn is not None:
             tiles = _rotated(tiles, turn[0], turn[1], SHAPE.interleaved)
         live = writable if HEADS % COUNT == 0 else writable & (head < HEADS)
         _store_parts(target_starts + head * target.head_stride, target.step, live, tiles, job.scale, PARTS)
@@ -222,7 +223,7 @@ def rope_kernel(
     block = Block(tokens, live, slots, slot_stride, slot_count)
     angles = Angles(positions + tokens * position_stride, live, table, table_length, frequencies, attention_factor)
     if PLAN.grid == "tokens":
-        turn = cos_sin(angles, SHAPE.pairs)
+        turn = cos_sin(angles, SHAPE.pairs) if SHAPE.pairs > 0 else None
         if Q_STEPS > 0:
             for step in range(Q_STEPS):
                 _step(q, block, step, angles, turn, "q", SHAPE, PLAN)

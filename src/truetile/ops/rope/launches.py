@@ -23,7 +23,7 @@ class Shape:
     q_heads: int
     kv_heads: int
     head_size: int
-    pairs: int
+    pairs: int  # 0 for a cache write that turns nothing
     interleaved: bool
     inplace: bool
     page_size: int | None  # None without a cache
@@ -71,7 +71,7 @@ def rope_and_cache(
     k: torch.Tensor,
     v: torch.Tensor,
     positions: torch.Tensor,
-    spec: Rope,
+    spec: Rope | None,
     k_cache: torch.Tensor,
     v_cache: torch.Tensor,
     slots: torch.Tensor,
@@ -92,7 +92,8 @@ def rope_and_cache(
     )
     pages, page_size = k_cache.shape[:2]
     kv_heads = k.shape[1] if k_cache.numel() else 0
-    shape = Shape(q.shape[1], kv_heads, q.shape[2], spec.rotary_size // 2, spec.interleaved, False, page_size)
+    turning = (0, False) if spec is None else (spec.rotary_size // 2, spec.interleaved)
+    shape = Shape(q.shape[1], kv_heads, q.shape[2], *turning, False, page_size)
     _launch(arch, jobs, positions, spec, table, slots, pages * page_size, shape, q.element_size())
     return new_q
 
@@ -112,7 +113,7 @@ def _launch(
     arch: Arch,
     jobs: tuple[Any, ...],
     positions: torch.Tensor,
-    spec: Rope,
+    spec: Rope | None,
     table: torch.Tensor | None,
     slots: torch.Tensor | None,
     slot_count: int,
@@ -122,7 +123,7 @@ def _launch(
     tokens, device = positions.shape[0], positions.device
     if tokens == 0 or shape.q_heads + shape.kv_heads == 0:
         return
-    sizes = shape.q_heads, shape.kv_heads, shape.head_size, spec.rotary_size
+    sizes = shape.q_heads, shape.kv_heads, shape.head_size, 2 * shape.pairs or shape.head_size
     plan = planner(Problem(tokens, *sizes, element_bytes, shape.writes_cache), arch)
     programs = ceil_div(tokens, plan.tokens)
     if plan.grid is Grid.HEADS:
@@ -131,8 +132,8 @@ def _launch(
     indices = positions, positions.stride(0), slots, 0 if slots is None else slots.stride(0)
     angles = (
         None if table is None else Table(table, *table.stride()),
-        frequencies_on(device, arch, spec) if table is None else None,
-        spec.attention_factor,
+        frequencies_on(device, arch, spec) if table is None and spec is not None else None,
+        1.0 if spec is None else spec.attention_factor,
     )
     counts = tokens, 0 if table is None else table.shape[0], slot_count
     launch(rope_kernel, programs, device, arch, plan, *jobs, *indices, *angles, *counts, shape, plan)

@@ -38,6 +38,19 @@ def rope_and_cache(
     k = k if k_norm is None else rms_norm(k, k_norm, eps)
     cos, sin = _cos_sin(positions, spec, table, q.dtype)
     q, k = _rotate(torch.cat((q, k), 1), cos, sin, spec).split_with_sizes((q.shape[1], k.shape[1]), 1)
+    write_cache(k, v, k_cache, v_cache, slots, k_scale, v_scale)
+    return q.contiguous()
+
+
+def write_cache(
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    slots: torch.Tensor,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+) -> None:
     pages, page_size = k_cache.shape[:2]
     if not _all_below(slots, pages * page_size):
         kept = (slots >= 0) & (slots.long() < pages * page_size)
@@ -45,7 +58,6 @@ def rope_and_cache(
     where = slots // page_size, slots % page_size
     k_cache.index_put_(where, _as_stored(k, k_cache.dtype, k_scale))
     v_cache.index_put_(where, _as_stored(v, v_cache.dtype, v_scale))
-    return q.contiguous()
 
 
 def _all_below(indices: torch.Tensor, stop: int) -> bool:
