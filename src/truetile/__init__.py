@@ -15,6 +15,8 @@ _HOMES = {
     "paged_attention": "ops.attention.api",
     "ragged_attention": "ops.attention.api",
     "WorkLists": "ops.attention.api",
+    "delta_net": "ops.delta_net.api",
+    "DeltaWeights": "ops.delta_net.api",
     "embed": "ops.embed.api",
     "gate_up": "ops.linear.api",
     "linear": "ops.linear.api",

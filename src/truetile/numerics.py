@@ -20,6 +20,8 @@ VERSION = 1
 # AMD's compiler would otherwise pick the matrix instruction and the operand packing from the tile, and both order sums.
 AMD_MATRIX_OPTIONS = {"matrix_instr_nonkdim": 16, "kpack": 1}
 
+DELTA_KEY_EPS = 1e-6  # under the root that makes the delta rule's queries and keys unit vectors
+
 _SEGMENT_GRAIN = 256  # every depth step and every format's block divides it
 _SHORTEST_SEGMENT, _MOST_SEGMENTS = 512, 8
 _WIDE_COLUMNS = 8192

@@ -1,0 +1,1 @@
+"""The Gated DeltaNet layer between its projections."""

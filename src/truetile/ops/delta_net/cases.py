@@ -1,0 +1,5 @@
+"""Gated DeltaNet's cases."""
+
+from truetile.ops.case import Case
+
+CASES: list[Case] = []
