@@ -35,6 +35,24 @@ SETTINGS = {
     "eos_token_id": END,
     "torch_dtype": "bfloat16",
 }
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+HYBRID_MOE = HYBRID | {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 40,
+}
+PREDICTING = {"mtp_num_hidden_layers": 1}  # adds a prediction head to either
 
 
 def byte_tokenizer():
@@ -50,9 +68,11 @@ def write_tiny_model(folder, *, shards=1, **changes):
     """Write a complete bf16 checkpoint whose config.json is `SETTINGS` with `changes`, and return its folder."""
     folder.mkdir(parents=True, exist_ok=True)
     settings, generator = SETTINGS | changes, torch.Generator().manual_seed(0)
-    tensors = {}
-    for name, shape in tensor_shapes(describe(settings)).items():
-        mean, spread = (0.0, 1.5 * shape[1] ** -0.5) if len(shape) == 2 else (float("norm" in name), 0.3)
+    config, tensors = describe(settings), {}
+    for name, shape in tensor_shapes(config.with_predictor() if config.predictor_layers else config).items():
+        scales = "norm" in name and ("linear_attn" in name or not config.centred_norms)
+        mean, spread = (0.0, 1.5 * shape[-1] ** -0.5) if len(shape) == 2 else (float(scales), 0.3)
+        mean -= 3 * name.endswith("A_log")  # a slow decay, so that an old token's trace in the state counts
         tensors[name] = torch.empty(shape).normal_(mean, spread, generator=generator).bfloat16()
     files = [f"model-{shard + 1:05}-of-{shards:05}.safetensors" for shard in range(shards)]
     homes = {name: files[index % shards] if shards > 1 else "model.safetensors" for index, name in enumerate(tensors)}

@@ -23,8 +23,8 @@ import truetile
 from truetile.checkpoints.gguf.file import GgufFile
 from truetile.checkpoints.gguf.vocabulary import read_tokenizer
 from truetile.checkpoints.locate import open_checkpoint
-from truetile.models.config import FAMILIES
 from truetile.models.decoder import Batch
+from truetile.models.families import FAMILIES
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("references")

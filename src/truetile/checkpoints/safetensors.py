@@ -1,5 +1,6 @@
 """The checkpoints that transformers and MLX save: config.json, tokenizer.json and safetensors, whole or in shards."""
 
+import re
 from collections.abc import Set
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -16,6 +17,9 @@ from truetile.errors import CheckpointError, UnsupportedError
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("BF16", "F16", "F32")
+# What a language model's names gain beside a vision tower: in transformers, and in MLX.
+_NESTING = re.compile(r"(?<=^model\.)language_model\.|^language_model\.")
+_CONVOLUTION = ".conv1d.weight"
 
 
 class SafetensorsCheckpoint:
@@ -52,13 +56,21 @@ class Shards:
         for path in paths:
             file = _open(path)
             self.files |= dict.fromkeys(file.keys(), file)
+        self.spellings = {_NESTING.sub("", name): name for name in self.files}
+        # MLX moves a convolution's axes when it adds 1 to the norms, and tells its own files by that.
+        convolutions = (self._shape(name) for name in self.files if name.endswith(_CONVOLUTION))
+        self.from_mlx = next(convolutions, [])[-1:] == [1]
 
     def __contains__(self, name: str) -> bool:
-        return name in self.files
+        """mlx-lm drops a prediction head, so nothing says what the norms of one in its files would hold."""
+        return name in self.spellings and not (self.from_mlx and name.startswith("mtp."))
 
     def find(self, name: str, shape: tuple[int, ...]) -> Stored:
+        formed, name = self.from_mlx and not name.endswith(".A_log"), self.spellings.get(name, name)
+        if self.from_mlx and name.endswith(_CONVOLUTION):
+            shape = (shape[0], shape[2], 1)
         module = name.removesuffix(".weight")
-        if self.recipe and len(shape) > 1 and f"{module}.scales" in self:
+        if self.recipe and len(shape) > 1 and f"{module}.scales" in self.files:
             codes = self._mapped(name, ("U32",)).view(torch.int32)
             scales = self._mapped(f"{module}.scales", _FLOATS)
             planes = (codes, scales, self._mapped(f"{module}.biases", (self._type(f"{module}.scales"),)))
@@ -69,10 +81,13 @@ class Shards:
                 f"tensor {name} has shape {tuple(tensor.shape)} and config.json implies {shape}: "
                 "use files that go together"
             )
-        return Stored(name, (tensor,))
+        return Stored(name, (tensor,), formed=formed)
 
     def expect_only(self, used: Set[str]) -> None:
         """The config states every option, and other tensors are leftovers that transformers ignores too."""
+
+    def _shape(self, name: str) -> list[int]:
+        return self.files[name].get_slice(name).get_shape()
 
     def _type(self, name: str) -> str:
         return self.files[name].get_slice(name).get_dtype()

@@ -38,6 +38,7 @@ class Stored:
     name: str  # as the file spells it
     planes: tuple[torch.Tensor, ...]
     packing: Packing | None = None
+    formed: bool = False  # a converter has added a zero-centred norm's 1, or made a decay of its logarithm
 
     def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> Stored:
         return replace(self, planes=tuple(map(view, self.planes)))

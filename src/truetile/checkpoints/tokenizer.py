@@ -113,7 +113,10 @@ def read_tokenizer(folder: Folder) -> Tokenizer:
         raise CheckpointError(f"{path} is truncated or corrupt ({one_line(error)}): fetch it again") from error
     settings = folder.optional_json("tokenizer_config.json")
     special = _special_tokens(folder.optional_json("special_tokens_map.json")) | _special_tokens(settings)
-    stop_tokens = _end_tokens("config.json", read_json(folder.require("config.json")))
+    config = read_json(folder.require("config.json"))
+    stop_tokens = _end_tokens("config.json", config)
+    if isinstance(config.get("text_config"), dict):
+        stop_tokens += _end_tokens("config.json", config["text_config"])
     stop_tokens += _end_tokens("generation_config.json", folder.optional_json("generation_config.json"))
     if "eos_token" in special and (end := codec.token_to_id(special["eos_token"])) is not None:
         stop_tokens.append(end)

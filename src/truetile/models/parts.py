@@ -2,11 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from typing import NamedTuple
 
 from truetile.models.config import ModelConfig
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+PREDICTOR = "mtp.fc.weight"
+
+
+class Form(Enum):
+    """How a small tensor becomes a weight that stays in float32. A converter may have done the arithmetic already."""
+
+    SAME = auto()
+    PLUS_ONE = auto()
+    MINUS_EXP = auto()
 
 
 class Part(NamedTuple):
@@ -15,6 +25,7 @@ class Part(NamedTuple):
     name: str
     shape: tuple[int, ...]
     half: int | None = None
+    form: Form | None = None  # None for a weight of the activation type
 
     @property
     def taken(self) -> tuple[int, ...]:
@@ -50,45 +61,78 @@ _ROUTERS = ("gate.weight", "router.layer.weight", "router.weight")
 # The block, router and experts as a family's makers publish them. They are assumed where no others are found.
 _PUBLISHED = {
     "qwen3_moe": ("mlp", "gate.weight", _QWEN),
+    "qwen3_5_moe": ("mlp", "gate.weight", _FUSED),
     "mixtral": ("block_sparse_moe", "gate.weight", _MIXTRAL),
     "granitemoe": ("block_sparse_moe", "router.layer.weight", _GRANITE),
 }
 
 
 def all_fields(config: ModelConfig, present: Present) -> Iterator[Fields]:
-    """The fields of `Weights` that lie outside the layers, then those of each `Layer`. A tied head has no parts."""
+    """The fields of `Weights` that lie outside the layers, then those of each `Layer`. A tied head has no parts.
+
+    A prediction head adds two groups: the fields of its `Predictor`, and those of its layer.
+    """
     table = (config.vocabulary, config.hidden)
-    outer = {"embedding": [Part(EMBEDDING, table)], "final_norm": [Part("model.norm.weight", (config.hidden,))]}
+    outer = {"embedding": [Part(EMBEDDING, table)], "final_norm": _norm(config, "model.norm")}
     yield outer if config.tied_head else outer | {"head": [Part(HEAD, table)]}
-    for index in range(config.layers):
-        layer = f"model.layers.{index}"
-        mlp = _experts(config, layer, present) if config.is_sparse(index) else _mlp(config, layer)
-        yield _attention(config, layer) | mlp
+    for index, recurrent in enumerate(config.recurrent):
+        yield _layer(config, f"model.layers.{index}", recurrent, config.is_sparse(index), present)
+    if config.predicting:
+        yield {
+            "embedding_norm": _norm(config, "mtp.pre_fc_norm_embedding"),
+            "hidden_norm": _norm(config, "mtp.pre_fc_norm_hidden"),
+            "joining": [Part(PREDICTOR, (config.hidden, 2 * config.hidden))],
+            "final_norm": _norm(config, "mtp.norm"),
+        }
+        yield _layer(config, "mtp.layers.0", False, config.mixture is not None, present)
 
 
-def _attention(config: ModelConfig, layer: str) -> Fields:
-    block, hidden = f"{layer}.self_attn", config.hidden
-    q_width, kv_width = config.q_heads * config.head_size, config.kv_heads * config.head_size
-    projections = {f"{block}.q_proj": q_width, f"{block}.k_proj": kv_width, f"{block}.v_proj": kv_width}
+def _layer(config: ModelConfig, layer: str, recurrent: bool, sparse: bool, present: Present) -> Fields:
+    return {
+        "attention_norm": _norm(config, f"{layer}.input_layernorm"),
+        **(_delta_net(config, f"{layer}.linear_attn") if recurrent else _attention(config, f"{layer}.self_attn")),
+        "mlp_norm": _norm(config, f"{layer}.post_attention_layernorm"),
+        **(_experts(config, layer, present) if sparse else _mlp(config, f"{layer}.mlp", config.intermediate)),
+    }
+
+
+def _norm(config: ModelConfig, module: str, width: int | None = None) -> list[Part]:
+    return [Part(f"{module}.weight", (width or config.hidden,), form=Form.PLUS_ONE if config.centred_norms else None)]
+
+
+def _attention(config: ModelConfig, block: str) -> Fields:
+    hidden, projections = config.hidden, dict(zip("qkv", config.projections, strict=True))
     fields = {
-        "attention_norm": [Part(f"{layer}.input_layernorm.weight", (hidden,))],
-        "qkv": [Part(f"{name}.weight", (rows, hidden)) for name, rows in projections.items()],
-        "output": [Part(f"{block}.o_proj.weight", (hidden, q_width))],
-        "mlp_norm": [Part(f"{layer}.post_attention_layernorm.weight", (hidden,))],
+        "qkv": [Part(f"{block}.{name}_proj.weight", (rows, hidden)) for name, rows in projections.items()],
+        "output": [Part(f"{block}.o_proj.weight", (hidden, config.q_heads * config.head_size))],
     }
     if config.qkv_bias:
-        fields["qkv_bias"] = [Part(f"{name}.bias", (rows,)) for name, rows in projections.items()]
+        fields["qkv_bias"] = [Part(f"{block}.{name}_proj.bias", (rows,)) for name, rows in projections.items()]
     if config.output_bias:
         fields["output_bias"] = [Part(f"{block}.o_proj.bias", (hidden,))]
     if config.qk_norm:
-        fields |= {norm: [Part(f"{block}.{norm}.weight", (config.head_size,))] for norm in ("q_norm", "k_norm")}
+        fields |= {norm: _norm(config, f"{block}.{norm}", config.head_size) for norm in ("q_norm", "k_norm")}
     return fields
 
 
-def _mlp(config: ModelConfig, layer: str) -> Fields:
-    widening = (config.intermediate, config.hidden)
+def _delta_net(config: ModelConfig, block: str) -> Fields:
+    assert config.recurrence is not None
+    sizes, hidden = config.recurrence, config.hidden
+    projections = zip(("qkv", "z", "b", "a"), sizes.projections, strict=True)
+    return {
+        "qkv": [Part(f"{block}.in_proj_{name}.weight", (rows, hidden)) for name, rows in projections],
+        "convolution": [Part(f"{block}.conv1d.weight", (sizes.channels, 1, sizes.width), form=Form.SAME)],
+        "decay": [Part(f"{block}.A_log", (sizes.value_heads,), form=Form.MINUS_EXP)],
+        "step_bias": [Part(f"{block}.dt_bias", (sizes.value_heads,), form=Form.SAME)],
+        "delta_norm": [Part(f"{block}.norm.weight", (sizes.value_size,), form=Form.SAME)],
+        "output": [Part(f"{block}.out_proj.weight", (hidden, sizes.value_heads * sizes.value_size))],
+    }
+
+
+def _mlp(config: ModelConfig, block: str, width: int, prefix: str = "") -> Fields:
+    widening = (width, config.hidden)
     shapes = {"gate": widening, "up": widening, "down": widening[::-1]}
-    return {field: [Part(f"{layer}.mlp.{field}_proj.weight", shape)] for field, shape in shapes.items()}
+    return {prefix + field: [Part(f"{block}.{field}_proj.weight", shape)] for field, shape in shapes.items()}
 
 
 def _experts(config: ModelConfig, layer: str, present: Present) -> Fields:
@@ -107,9 +151,13 @@ def _experts(config: ModelConfig, layer: str, present: Present) -> Fields:
             return [Part(f"{block}.{name}", (count, 2 * rows, depth), half)]
         return [Part(f"{block}.{name}", (count, rows, depth))]
 
-    return {
+    fields = {
         "router": [Part(f"{block}.{router}", (count, hidden))],
         "gate": parts(names.gate, wide, hidden, 0),
         "up": parts(names.up, wide, hidden, 1),
         "down": parts(names.down, hidden, wide),
     }
+    if shared := config.mixture.shared:
+        fields["shared_router"] = [Part(f"{block}.shared_expert_gate.weight", (1, hidden))]
+        fields |= _mlp(config, f"{block}.shared_expert", shared, "shared_")
+    return fields

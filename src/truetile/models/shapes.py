@@ -60,6 +60,26 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_theta": 1e6,
         "dtype": "bfloat16",
     },
+    "qwen3.6-35b-a3b": {
+        "model_type": "qwen3_5_moe",
+        "vocab_size": 248320,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "num_hidden_layers": 40,
+        "full_attention_interval": 4,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "mtp_num_hidden_layers": 1,
+        "max_position_embeddings": 262144,
+        "rope_theta": 1e7,
+        "dtype": "bfloat16",
+    },
 }
 
 
