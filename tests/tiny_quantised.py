@@ -135,7 +135,7 @@ def overwrite(views, order, values):
 
 def tiny_gguf(twin, types=None, **changes):
     """The metadata and tensors of a GGUF. `types` maps parts of names to types, and other matrices are Q8_0."""
-    settings, weights = _plain_model(twin, changes)
+    settings, weights = plain_model(twin, changes)
     architecture, places = gguf_places(settings, weights)
     tensors = {}
     for name, (views, order) in places.items():
@@ -152,14 +152,14 @@ def tiny_gguf(twin, types=None, **changes):
 
 def write_tiny_mlx(folder, twin, recipe, **changes):
     """`recipe` maps parts of names to (bits, group size), or to None for a plain module. Others get (4, 32)."""
-    _, weights = _plain_model(twin, changes)
+    _, weights = plain_model(twin, changes)
     write_tiny_model(folder, **SIZES | changes)
     modules, stored, overrides = {}, {}, {}
     for name, tensor in weights.items():
         if found := re.fullmatch(r"(.*)\.experts\.\d+\.(\w+)\.weight", name):
             modules.setdefault(f"{found[1]}.switch_mlp.{_ROLES[found[2]]}_proj", []).append(tensor)
-        elif found := re.fullmatch(r"(.*)\.(input|output)_linear\.weight", name):
-            roles = ("gate", "up") if found[2] == "input" else ("down",)
+        elif found := re.fullmatch(r"(.*)\.(input_linear.weight|output_linear.weight|experts\.\w+_proj)", name):
+            roles = ("gate", "up") if found[2].startswith(("input", "experts.gate")) else ("down",)
             for role, part in zip(roles, tensor.chunk(len(roles), 1), strict=True):
                 modules[f"{found[1]}.switch_mlp.{role}_proj"] = list(part)
         elif tensor.ndim == 2:
@@ -184,7 +184,7 @@ def write_tiny_mlx(folder, twin, recipe, **changes):
     return folder
 
 
-def _plain_model(folder, changes):
+def plain_model(folder, changes):
     write_tiny_model(folder, **SIZES | changes)
     weights = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
     return json.loads((folder / "config.json").read_text()), weights

@@ -7,7 +7,6 @@ import json
 import random
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from converter_kit import SHORT, TEXT, assert_same_predictions, needs_llama_cpp, run
 from safetensors.torch import load_file
 from tiny_models import REAL_MODEL, write_tiny_model
 from tiny_quantised import MIXTURES, SIZES, gguf_places, overwrite, piece_vocabulary, write_gguf
@@ -29,23 +29,12 @@ from truetile.models.families import FAMILIES
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("references")
 
-TEXT = Path(__file__).parents[2] / "LICENSE"
-CHUNK, CHUNKS, SHORT = 256, 2, 64  # llama-perplexity's chunks, and the tokens of other runs
+CHUNK, CHUNKS = 256, 2  # llama-perplexity's
 ODD_PIECES = [
     *"abcXZ0129 \n\t\r.,!'/<>|_\x04\x1c\x85\xa0\u2003\u200bé²٣▁😀",
     *("   ", "\n\n", "'s", "'LL", " the", "HTTPServer", "e\u0301", "日本語", "Привет", "a  1\n\n  23"),
     *("<s>", "</s>", "<unk>", "<0x41>", "<|im_start|>", "<|im_end|>", "<|endoftext|>", "<|start_of_role|>"),
 ]
-needs_llama_cpp = pytest.mark.skipif(
-    not all(map(shutil.which, ("convert_hf_to_gguf.py", "llama-quantize", "llama-perplexity", "llama-tokenize"))),
-    reason="needs llama.cpp's programs and convert_hf_to_gguf.py on PATH: see .ci/install-converters",
-)
-
-
-def run(*command):
-    finished = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", timeout=1800)
-    assert finished.returncode == 0, finished.stderr[-2000:]
-    return finished
 
 
 def source(model, folder):
@@ -76,14 +65,6 @@ def all_logits(engine, token_ids):
     parts = (token_ids, range(count), slots, [pages], [count], [0, count])
     batch = Batch(*(torch.tensor(part, dtype=torch.int32) for part in parts), count, None)
     return runner.decoder.logits(batch, runner.cache.layers)
-
-
-def assert_same_predictions(ours, theirs):
-    ours, theirs = (logits.double().log_softmax(-1) for logits in (ours, theirs))
-    divergence = (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
-    agreement = (ours.argmax(-1) == theirs.argmax(-1)).double().mean().item()
-    print(f"\nKL {divergence:.1e}, top-1 {agreement:.2%} over {len(ours)} tokens")
-    assert divergence < 1e-6 and agreement == 1
 
 
 def assert_same_tokens(path, scratch):
@@ -142,7 +123,7 @@ def test_llama_cpp(model, tmp_path):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "tiny"])
+@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "qwen35", "tiny"])
 def test_token_ids_equal_llama_cpps(name, tmp_path):
     path = Path(shutil.which("convert_hf_to_gguf.py")).parent / "models" / f"ggml-vocab-{name}.gguf"
     if name == "tiny":

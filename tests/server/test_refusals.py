@@ -92,6 +92,13 @@ def test_each_wrong_field_is_named_and_disturbs_no_open_stream(served):
     assert "".join(chunk.choices[0].text for chunk in bystander) == served.complete(**options).choices[0].text
 
 
+@pytest.mark.parametrize("kind", ["image_url", "video_url"])
+def test_a_part_that_is_not_text_is_named(served, kind):
+    parts = [{"type": "text", "text": "What is this?"}, {"type": kind, kind: {"url": "data:,"}}]
+    error = error_of(served.fetch(CHAT, GOOD[CHAT] | {"messages": [{"role": "user", "content": parts}]}))
+    assert f"a part of type '{kind}', which is not supported" in error["message"]
+
+
 @pytest.mark.parametrize(
     "content",
     [b"", b"{", b"[]", b'"a"', b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}', b"[" * 100_000],

@@ -6,10 +6,15 @@ from typing import Any
 from truetile.errors import UnsupportedError
 from truetile.models.settings import Settings, count, flag, honour, malformed
 
-DEFAULTS: dict[str, Any] = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
+DEFAULTS: dict[str, Any] = {
+    "max_position_embeddings": 32768,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "image_token_id": 248056,
+    "video_token_id": 248057,
+}
 
 _MODEL_TYPES = ("qwen3_5", "qwen3_5_moe")
-_MEDIA = {"image": 248056, "video": 248057}
 _HONOURED: dict[str, tuple[Any, ...]] = {
     "attn_output_gate": (True,),
     "output_gate_type": ("silu", "swish"),
@@ -49,7 +54,6 @@ def text_part(settings: Settings) -> Settings:
     if (text := flat.pop("text_config", None)) is not None:
         if not isinstance(text, dict):
             malformed("text_config", text, "an object")
-        flat = {f"{medium}_token_id": token for medium, token in _MEDIA.items()} | flat
         flat |= {key: value for key, value in text.items() if value is not None and key != "architectures"}
         flat["tie_word_embeddings"] = any(flag(each, "tie_word_embeddings") for each in (settings, text))
     if isinstance(listed := flat.get("architectures"), list):
@@ -76,7 +80,7 @@ def recurrence(settings: Settings, layers: int) -> Recurrence:
 
 
 def media_tokens(settings: Settings) -> tuple[tuple[int, str], ...]:
-    stated = (medium for medium in _MEDIA if settings.get(f"{medium}_token_id") is not None)
+    stated = (medium for medium in ("image", "video") if settings.get(f"{medium}_token_id") is not None)
     return tuple((count(settings, f"{medium}_token_id", least=0), medium) for medium in stated)
 
 

@@ -141,6 +141,9 @@ class Message(Body):
     def _joined(cls, content: Any) -> Any:
         if not isinstance(content, list):
             return content
+        for part in content:
+            if isinstance(part, dict) and isinstance(kind := part.get("type"), str) and kind != "text":
+                raise _refusal(f"has a part of type {kind!r:.40}, which is not supported: send only text")
         texts = [
             part.get("text") if isinstance(part, dict) and part.get("type") == "text" else None for part in content
         ]

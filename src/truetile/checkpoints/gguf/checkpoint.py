@@ -8,8 +8,9 @@ from gguf import ReaderTensor
 
 from truetile.checkpoints.folder import Folder
 from truetile.checkpoints.gguf.file import GgufFile
+from truetile.checkpoints.gguf.hybrid import HybridTensors
 from truetile.checkpoints.gguf.names import SHARD, first_shard
-from truetile.checkpoints.gguf.settings import architecture_of, pairs_rows, read_settings
+from truetile.checkpoints.gguf.settings import HYBRIDS, architecture_of, pairs_rows, read_settings
 from truetile.checkpoints.gguf.tensors import GgufTensors
 from truetile.checkpoints.gguf.vocabulary import read_tokenizer
 from truetile.checkpoints.tokenizer import Tokenizer
@@ -32,6 +33,8 @@ class GgufCheckpoint:
         return self._tokenizer
 
     def tensors(self) -> GgufTensors:
+        if self.architecture in HYBRIDS:
+            return HybridTensors(str(self.first.path), self._tensors, self.config())
         paired_head = self.config()["head_dim"] if pairs_rows(self.architecture) else None
         return GgufTensors(str(self.first.path), self._tensors, paired_head)
 

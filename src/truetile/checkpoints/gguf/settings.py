@@ -12,9 +12,12 @@ _FAMILIES = {
     "qwen2": ("qwen2", None),
     "qwen3": ("qwen3", None),
     "qwen3moe": (None, "qwen3_moe"),
+    "qwen35": ("qwen3_5", None),
+    "qwen35moe": (None, "qwen3_5_moe"),
     "granite": ("granite", "granitemoe"),
     "granitemoe": ("granite", "granitemoe"),
 }
+HYBRIDS = ("qwen35", "qwen35moe")
 _PAIRED_ROWS = ("llama", "granite", "granitemoe")
 
 _MULTIPLIERS = {
@@ -31,7 +34,7 @@ _NOTES = (
     "vocab_size",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
-    "expert_shared_feed_forward_length",  # a shared expert is refused by its tensors
+    "expert_shared_feed_forward_length",  # a shared expert that a family lacks is refused by its tensors
 )
 _NEUTRAL = dict.fromkeys(
     (
@@ -76,6 +79,11 @@ class _Keys:
         self.read.add(key)
         return self.file.positive(f"{self.architecture}.{key}", kind, *default)
 
+    def array(self, key: str, kind: type, length: int) -> list[Any] | None:
+        self.read.add(key)
+        key = f"{self.architecture}.{key}"
+        return self.file.array(key, kind, length=length) if key in self.file.metadata else None
+
     def expect(self, key: str, kind: type, *supported: Any) -> Any:
         """A value that is the first of those supported if it is absent."""
         if (value := self.get(key, kind, supported[0])) not in supported:
@@ -102,14 +110,16 @@ def read_settings(file: GgufFile, tensors: GgufTensors) -> dict[str, Any]:
         file.refuse(f"{keys.architecture}.expert_count", "0" if experts else "above 0")
     hidden, heads = keys.positive("embedding_length"), keys.positive("attention.head_count")
     head_size = keys.positive("attention.key_length", int, hidden // heads)
-    for key in ("attention.value_length", "rope.dimension_count"):
-        keys.expect(key, int, head_size)
+    hybrid = keys.architecture in HYBRIDS
+    keys.expect("attention.value_length", int, head_size)
+    if not hybrid:
+        keys.expect("rope.dimension_count", int, head_size)
     settings = {
         "model_type": family,
         "quantization": {},
         "vocab_size": tensors.shape("token_embd.weight")[0],
         "hidden_size": hidden,
-        "intermediate_size": keys.positive("feed_forward_length"),
+        "intermediate_size": keys.positive("feed_forward_length", int, *([None] if hybrid and experts else [])),
         "num_hidden_layers": keys.positive("block_count"),
         "num_attention_heads": heads,
         "num_key_value_heads": keys.positive("attention.head_count_kv", int, heads),
@@ -125,9 +135,12 @@ def read_settings(file: GgufFile, tensors: GgufTensors) -> dict[str, Any]:
         settings["rope_freqs"] = tensors.find(ROPE_DIVISORS, (head_size // 2,)).planes[0].tolist()
     if experts:
         width = keys.positive("expert_feed_forward_length", int, settings["intermediate_size"])
-        settings["moe_intermediate_size" if family == "qwen3_moe" else "intermediate_size"] = width
+        settings["moe_intermediate_size" if family.startswith("qwen") else "intermediate_size"] = width
         settings |= {"num_local_experts": experts, "num_experts_per_tok": keys.positive("expert_used_count")}
         settings["norm_topk_prob"] = True
+    if hybrid:
+        settings |= _hybrid(keys, head_size)
+        settings["attention_bias"] = any(name.endswith(".attn_q.bias") for name in tensors.tensors)
     if family.startswith("granite"):
         keys.expect("rope.scaling.finetuned", bool, True)  # Granite's switch for having RoPE at all
         settings["attention_multiplier"] = max(head_size, 1) ** -0.5
@@ -135,6 +148,40 @@ def read_settings(file: GgufFile, tensors: GgufTensors) -> dict[str, Any]:
     keys.expect_no_others()
     if len(file.array("tokenizer.ggml.tokens", str, [])) > settings["vocab_size"]:
         raise CheckpointError(f"{file.path} has more tokens than token_embd.weight has rows: convert the model again")
+    return settings
+
+
+def _hybrid(keys: _Keys, head_size: int) -> dict[str, Any]:
+    file, blocks, predicting = keys.file, keys.positive("block_count"), keys.get("nextn_predict_layers", int, 0)
+    if not 0 <= predicting < blocks:
+        file.refuse(f"{keys.architecture}.nextn_predict_layers", f"from 0 to {blocks - 1}")
+    value_heads, values = keys.positive("ssm.time_step_rank"), keys.positive("ssm.inner_size")
+    if values % value_heads:
+        file.refuse(f"{keys.architecture}.ssm.inner_size", f"a multiple of ssm.time_step_rank, {value_heads}")
+    if (rotary := keys.positive("rope.dimension_count", int, head_size)) % 2 or rotary > head_size:
+        file.refuse(f"{keys.architecture}.rope.dimension_count", f"even and at most {head_size}")
+    keys.array("rope.dimension_sections", int, 4)  # the pairs of each axis, and text has the same position on all
+    settings = {
+        "num_hidden_layers": blocks - predicting,
+        "mtp_num_hidden_layers": predicting,
+        "full_attention_interval": keys.positive("full_attention_interval", int, 4),
+        # The half keeps the product with the head size from rounding down.
+        "partial_rotary_factor": (rotary + 0.5) / head_size,
+        "shared_expert_intermediate_size": keys.positive("expert_shared_feed_forward_length", int, None),
+        "linear_conv_kernel_dim": keys.positive("ssm.conv_kernel"),
+        "linear_num_key_heads": keys.positive("ssm.group_count"),
+        "linear_key_head_dim": keys.positive("ssm.state_size"),
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": values // value_heads,
+        "linear_tiled_heads": True,
+    }
+    if (recurrent := keys.array("attention.recurrent_layers", bool, blocks)) is not None:
+        kinds = ["linear_attention" if each else "full_attention" for each in recurrent]
+        settings["layer_types"] = kinds[: blocks - predicting]
+    tokens = file.array("tokenizer.ggml.tokens", str, [])
+    for medium in ("image", "video"):
+        token = f"<|{medium}_pad|>"
+        settings[f"{medium}_token_id"] = tokens.index(token) if token in tokens else None
     return settings
 
 

@@ -28,7 +28,8 @@ def expect_fit(engine: Engine, trials: Sequence[Trial]) -> None:
 
 def run_trial(engine: Engine, trial: Trial, repetition: int) -> Sample:
     """Each repetition has prompts of its own, so that only the depth is ever found in the cache."""
-    vocabulary = range(engine.config.vocabulary)
+    media = dict(engine.config.media_tokens)
+    vocabulary = [token for token in range(engine.config.vocabulary) if token not in media]
     prefixes = [random.Random(stream).choices(vocabulary, k=trial.depth) for stream in range(trial.streams)]
     if trial.depth:
         _finish(engine, [[*prefix, 0] for prefix in prefixes], 1)
