@@ -13,7 +13,7 @@ import torch
 from bare_decoder import Session, load_decoder
 from converter_kit import SHORT, TEXT, assert_same_predictions, needs_llama_cpp, run
 from tiny_hybrids import DENSE, MOE
-from tiny_models import PREDICTING, REAL_MODEL, write_tiny_model
+from tiny_models import PREDICTING, REAL_MODEL, edit_json, write_tiny_model
 from tiny_quantised import SIZES
 
 from truetile.checkpoints.locate import open_checkpoint
@@ -68,11 +68,20 @@ def results(path, token_ids):
 @needs_llama_cpp
 @pytest.mark.parametrize("model", MODELS)
 def test_llama_cpp(model, tmp_path):
-    (folder, token_ids), path = source(model, tmp_path / "source"), tmp_path / "model.gguf"
-    run(sys.executable, shutil.which("convert_hf_to_gguf.py"), folder, "--outfile", path, "--outtype", "f32")
-    ours = results(path, token_ids)
-    torch.testing.assert_close(ours, results(folder, token_ids), atol=5e-5, rtol=0)
-    assert_same_predictions(ours[0][SHORT // 2 :], llama_cpp_logits(path, tmp_path / "logits"))
+    folder, token_ids = source(model, tmp_path / "source")
+    original = results(folder, token_ids)
+    whole, packed, decoded = (tmp_path / f"{name}.gguf" for name in ("whole", "packed", "decoded"))
+    # Given the model's type, transformers would hand the converter Qwen's pre-tokenizer. Given a quantization_config,
+    # the converter leaves a dense model's projections apart, which build 9222 needs.
+    for changes in [{"model_type": ""}, {"quantization_config": {"bits": 32}}][: 2 if model == "dense" else 1]:
+        edit_json(folder / "config.json", **changes)
+        run(sys.executable, shutil.which("convert_hf_to_gguf.py"), folder, "--outfile", whole, "--outtype", "f32")
+        torch.testing.assert_close(results(whole, token_ids), original, atol=5e-5, rtol=0)
+
+    run("llama-quantize", whole, packed, "Q4_K_M", 1)
+    run("llama-quantize", "--allow-requantize", packed, decoded, "F32", 1)  # or it would round the activations too
+    ours = Session(load_decoder(packed)).logits(token_ids)[SHORT // 2 : -1]
+    assert_same_predictions(ours, llama_cpp_logits(decoded, tmp_path / "logits"))
 
 
 @pytest.mark.parametrize("model", MODELS)

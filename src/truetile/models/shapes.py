@@ -111,15 +111,10 @@ def random_weights(
 
 
 def packed_type(config: ModelConfig, quantisation: str, name: str) -> str:
-    """Q4_K_M widens the head, and V and down in the outer eighths of the layers and in every third between.
-
-    A recurrent layer's Q, K and V are one tensor, which gets Q5_K.
-    """
+    """Q4_K_M widens the head, and V and down in the outer eighths of the layers and in every third between."""
     if quantisation != "Q4_K_M":
         return quantisation
-    if name.endswith(".in_proj_qkv.weight"):
-        return "Q5_K"
-    if (found := re.fullmatch(r"model\.layers\.(\d+)\..*\.(v|down)_proj\.weight", name)) is None:
+    if (found := re.fullmatch(r"model\.layers\.(\d+)\..*\.(v_proj|in_proj_qkv|down_proj)\.weight", name)) is None:
         return "Q6_K" if name == (EMBEDDING if config.tied_head else HEAD) else "Q4_K"
     layer, first, last = int(found[1]), config.layers // 8, 7 * config.layers // 8
     return "Q4_K" if layer in range(first, last) and (layer - first) % 3 < 2 else "Q6_K"
