@@ -106,18 +106,29 @@ def logits_by_length(engine, token_ids, ends, *, company=0, eager=False):
     others = [runner.cache.take(min(3 * len(ends) + 9 * index, 300)) for index in range(company)]
     runner.cache._storage[:, :, list(pages)] = float("nan")  # or an earlier run's keys could stand in for missing ones
     lengths, found = [0] * company, {}
+    slots = [runner.cache.states.take() for _ in range(company + 1)] if runner.cache.states.slots else []
+    for layer in runner.cache.states.layers:
+        layer[0][slots], layer[1][slots] = float("nan"), float("nan")
+
+    def chunk(token_ids, start, pages, index):
+        slot = slots[index] if slots else -1
+        return Chunk(
+            token_ids, start, pages, Sampling(), reads=slot if start else -1, writes={start + len(token_ids) - 1: slot}
+        )
+
     for start, end in zip([0, *ends], ends, strict=False):
         chunks = []
         for index, own in enumerate(others):
             count = 1 if end - start == 1 else draw.choice((1, 1, 2, 3))
             at = lengths[index] if lengths[index] + count <= len(own) * runner.cache.page_size else 0
-            chunks.append(Chunk(random_tokens(count, draw.random()), at, own, Sampling()))
+            chunks.append(chunk(random_tokens(count, draw.random()), at, own, index))
             lengths[index] = at + count
         row = draw.randint(0, company)
-        chunks.insert(row, Chunk(token_ids[start:end], start, pages, Sampling()))
+        chunks.insert(row, chunk(token_ids[start:end], start, pages, company))
         found[end] = run(chunks).logits[row].clone()
     for own in (pages, *others):
         runner.cache.give_back(own)
+    runner.cache.states.give_back(slots)
     return found
 
 

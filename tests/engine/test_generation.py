@@ -34,7 +34,7 @@ def load(folder):
 
 def all_free(engine):
     cache = engine._runner.cache
-    return cache.free_pages == cache.pages and len(set(cache._returned)) == len(cache._returned)
+    return cache.free == cache.pages and len(set(cache._returned)) == len(cache._returned)
 
 
 @pytest.mark.parametrize("sampling", [{}, SAMPLED])

@@ -1,11 +1,13 @@
-"""Preemption, the prefix cache, drafts, running ahead and graphs change no token and leak no page."""
+"""Preemption, the prefix cache, drafts, running ahead and graphs change no token and leak no page or state slot."""
 
 import os
 import random
 from collections import defaultdict
+from functools import cache, partial
+from itertools import pairwise
 
 import pytest
-from tiny_models import random_tokens, with_graphs, write_tiny_model
+from tiny_models import HYBRID_MOE, PREDICTING, random_tokens, with_graphs, write_tiny_model
 
 import truetile
 from truetile.engine.drafts import Lookup
@@ -13,7 +15,7 @@ from truetile.engine.flight import Flight
 from truetile.engine.generation import Generation
 from truetile.engine.sampling import Sampling
 from truetile.errors import InputError
-from truetile.runtime.device import cpu_as
+from truetile.models import decoder
 
 pytestmark = pytest.mark.usefixtures("references")
 
@@ -33,6 +35,11 @@ def folder(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("hybrid"), **HYBRID_MOE | PREDICTING)
+
+
 @pytest.fixture
 def load(folder):
     return lambda **options: truetile.load(folder, device="cpu", **options)
@@ -44,10 +51,12 @@ def finish(engine):
 
 
 def assert_no_page_is_lost(engine):
-    cache, counters = engine._runner.cache, engine.counters()
+    counters = engine.counters()
     assert (counters.running, counters.waiting, counters.free_pages) == (0, 0, counters.pages)
-    assert sorted([*cache._returned, *cache._idle]) == list(range(cache._issued))
-    assert sorted(cache._published.values()) == sorted(cache._keys) == sorted(cache._idle)
+    assert counters.free_state_slots == counters.state_slots
+    for pool in (engine._runner.cache, engine._runner.cache.states):
+        assert sorted([*pool._returned, *pool._idle]) == list(range(pool._issued))
+        assert sorted(pool._published.values()) == sorted(pool._keys) == sorted(pool._idle)
 
 
 def summary(updates):
@@ -57,30 +66,74 @@ def summary(updates):
     return (tokens, "".join(update.text for update in updates), updates[-1].finish_reason), [s.logprob for s in scores]
 
 
-@pytest.fixture(scope="module")
+@cache
 def alone(folder):
     """Requests that share prefixes, each with its reply from an engine that does nothing else."""
     draw, stem, found = random.Random(0), random_tokens(50), []
-    with cpu_as(None):
-        engine = truetile.load(folder, device="cpu", prefix_cache=False)
-        for index in range(15):
-            prompt = stem[: draw.choice((0, 16, 32, 50))] + random_tokens(draw.choice((1, 3, 16, 20)), index)
-            options = {"max_tokens": 0 if index == 8 else draw.randint(1, 36), "stop": draw.choice(((), "e", "(*"))}
-            options |= {"logprobs": draw.choice((None, 2)), "prompt_logprobs": None if index % 4 else 1}
-            engine.submit(prompt, SAMPLINGS[index % 5], **options)
-            found.append((prompt, SAMPLINGS[index % 5], options, summary(list(finish(engine)))))
+    engine = truetile.load(folder, device="cpu", prefix_cache=False)
+    for index in range(15):
+        prompt = stem[: draw.choice((0, 16, 32, 50))] + random_tokens(draw.choice((1, 3, 16, 20)), index)
+        options = {"max_tokens": 0 if index == 8 else draw.randint(1, 36), "stop": draw.choice(((), "e", "(*"))}
+        options |= {"logprobs": draw.choice((None, 2)), "prompt_logprobs": None if index % 4 else 1}
+        engine.submit(prompt, SAMPLINGS[index % 5], **options)
+        found.append((prompt, SAMPLINGS[index % 5], options, summary(list(finish(engine)))))
     return found
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_schedule_leaks_no_page_and_changes_no_token(folder, load, alone, poisoned, seed):
+def test_a_random_schedule_leaks_no_page_and_changes_no_token(folder, poisoned, seed):
+    run_a_random_schedule(folder, seed, draft=(None, "lookup", folder)[seed % 3])
+
+
+class Foreseeing:
+    """Drafts the lone reply, with one token in four spoilt."""
+
+    cost = -1.0  # so that drafts never pause
+
+    def __init__(self, requests, seed):
+        self.replies = [(prompt + reply[0][0], sampling) for prompt, sampling, _, reply in requests]
+        self.draw = random.Random(seed)
+
+    def propose(self, wanted):
+        return {
+            each: [token ^ (self.draw.random() < 0.25) for token in tokens[len(each.token_ids) :][:count]]
+            for each, count in wanted.items()
+            for tokens, sampling in self.replies
+            if sampling == each.sampling and tokens[: len(each.token_ids)] == each.token_ids
+        }
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_hybrids_random_schedule_leaks_no_slot_and_changes_no_token(hybrid, poisoned, monkeypatch, seed):
+    def with_slots_apart(*arguments, **options):
+        """The reference runs one sequence after another, and would hide what is a race on a GPU."""
+        reads, writes, starts = arguments[-3:]
+        starts = range(len(writes) + 1) if starts is None else starts.tolist()
+        assert set(writes[starts[-1] :].tolist()) <= {-1}
+        for index, (start, end) in enumerate(pairwise(starts)):
+            others = [*reads[:index].tolist(), *reads[index + 1 :].tolist(), *writes[end:].tolist()]
+            assert set(writes[start:end].tolist()) & set(others) <= {-1}
+        return delta_net(*arguments, **options)
+
+    delta_net = decoder.delta_net
+    monkeypatch.setattr(decoder, "delta_net", with_slots_apart)
+    draft = ("lookup", "lookup", "head", None, hybrid, "lookup")[seed % 6]
+    drafter = Foreseeing(alone(hybrid), seed) if draft == "lookup" else None
+    counters = run_a_random_schedule(hybrid, seed, drafter, draft=draft, state_slots=(None, 6, 9, 3, 2)[seed % 5])
+    if drafter and counters.state_slots > 3:
+        assert 0 < counters.accepted_tokens < counters.drafted_tokens
+
+
+def run_a_random_schedule(folder, seed, drafter=None, **options):
     draw = random.Random(seed)
     limits = {"max_batch": draw.choice((3, 8)), "chunk_tokens": draw.choice((9, 32, 64)), "cache_tokens": 160}
-    engine = load(**limits, draft=(None, "lookup", folder)[seed % 3], prefix_cache=seed % 6 != 3)
+    engine = truetile.load(folder, device="cpu", **limits, **options, prefix_cache=seed % 6 != 3)
+    if drafter is not None:
+        engine._scheduler.drafting.drafter = drafter
     engine._loop.runs_ahead = seed % 4 != 2
     if seed % 2:
         with_graphs(engine)
-    arriving, expected, updates, cancelled = draw.choices(alone, k=30), {}, defaultdict(list), set()
+    arriving, expected, updates, cancelled = draw.choices(alone(folder), k=30), {}, defaultdict(list), set()
     while arriving or engine.busy:
         while arriving and draw.random() < 0.4:
             prompt, sampling, options, reply = arriving.pop()
@@ -103,6 +156,7 @@ def test_a_random_schedule_leaks_no_page_and_changes_no_token(folder, load, alon
                 wanted_scores[: len(scores)],
             )
         assert found == wanted and scores == pytest.approx(wanted_scores, abs=1e-4)
+    return engine.counters()
 
 
 def test_the_youngest_is_preempted_when_pages_run_out(load):
@@ -155,7 +209,9 @@ def test_the_next_step_is_launched_before_this_one_is_read(load, monkeypatch):
     assert events == ["launch", "launch", "land", "launch", "land", "land"]
 
 
-def test_an_interrupted_step_loses_nothing(load, monkeypatch, poisoned):
+@pytest.mark.parametrize("model", ["folder", "hybrid"])
+def test_an_interrupted_step_loses_nothing(model, request, monkeypatch, poisoned):
+    load = partial(truetile.load, request.getfixturevalue(model), device="cpu")
     engine, prompt = load(chunk_tokens=20), random_tokens(50)
     engine._loop.runs_ahead = True
     engine.submit(prompt, max_tokens=5, prompt_logprobs=0)

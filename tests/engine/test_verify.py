@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from tiny_models import write_tiny_model
+from tiny_models import HYBRID_MOE, PREDICTING, write_tiny_model
 
 import truetile
 from truetile import cli
@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def verify(folder, capsys):
-    def run(*flags):
+    def run(*flags, folder=folder):
         status = cli.run(["verify", str(folder), "--device", "cpu", "--reference-tokens", "60", *flags])
         (line,) = capsys.readouterr().out.splitlines()
         return status, line
@@ -41,6 +41,16 @@ def test_a_sound_engine_passes_in_one_line(verify):
 def test_a_planted_fault_fails(verify):
     status, line = verify("--plant-fault", "--comparisons", "12", "--reference-tokens", "0")
     assert status == 1 and re.match(r"FAILED: [1-9]\d* of 12 replies differ.*not compared with float32", line)
+
+
+def test_a_hybrid_passes_with_drafts_of_both_outcomes_and_fails_when_its_state_is_disturbed(verify, tmp_path):
+    hybrid = write_tiny_model(tmp_path, **HYBRID_MOE | PREDICTING)
+    flags = ("--comparisons", "24", "--chunk-tokens", "48")
+    status, line = verify(*flags, "--draft", "head", folder=hybrid)
+    assert status == 0 and re.match(r"ok: 0 of 24 .* [1-9]\d* drafts accepted and [1-9]\d* rejected", line)
+    status, line = verify(*flags, "--plant-fault", "--dtype", "float16", folder=hybrid)
+    assert status == 1 and re.match(r"FAILED: [1-9]\d* of 24", line)
+    assert float(re.search(r"over 60 tokens, KL (\S+)", line)[1]) < 1e-3  # of two chunks, so the state is handed on
 
 
 def test_a_way_that_never_happened_fails(verify):

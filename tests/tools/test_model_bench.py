@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 import torch
-from tiny_models import SETTINGS, write_tiny_model
+from tiny_models import HYBRID, SETTINGS, write_tiny_model
 
 from truetile import cli
 from truetile.engine.api import load_random
@@ -60,8 +60,9 @@ def test_the_tests_have_llama_benchs_names_and_order():
 
 
 @pytest.mark.parametrize("trial", [Trial(20, 0), Trial(0, 5), Trial(20, 5), Trial(20, 0, 32, 3), Trial(0, 5, 32, 3)])
-def test_the_timed_steps_run_exactly_the_tokens_that_are_counted(trial, monkeypatch):
-    engine, launched, marks = load_random(describe(SETTINGS), device="cpu"), [], []
+@pytest.mark.parametrize("family", [{}, HYBRID], ids=["dense", "hybrid"])
+def test_the_timed_steps_run_exactly_the_tokens_that_are_counted(family, trial, monkeypatch):
+    engine, launched, marks = load_random(describe(SETTINGS | family), device="cpu", max_batch=trial.streams), [], []
     launch, engine._loop.runs_ahead = engine._runner.launch, True  # as on a GPU
     monkeypatch.setattr(
         engine._runner, "launch", lambda chunks, *rest: launched.extend(chunks) or launch(chunks, *rest)
@@ -105,6 +106,13 @@ def test_the_share_of_bandwidth_counts_weights_keys_and_only_the_chosen_experts(
     expected = 4 * (3 * (parameter_count(moe.config) - embedding - experts // 2) + keys)
     assert traffic.bytes_read(moe, Trial(0, 3, 10)) == expected
     assert traffic.bytes_read(moe, Trial(0, 3, 10, 2)) is traffic.bytes_read(dense, Trial(4, 3)) is None
+
+
+def test_a_hybrid_reads_keys_in_its_attention_layers_and_moves_its_state_twice():
+    engine = load_random(describe(SETTINGS | HYBRID), device="cpu")
+    keys, state = 2 * 2 * 24 * (11 + 12 + 13), 2 * (6 * 12 * 20 + 3 * (2 * 2 * 12 + 6 * 20))
+    expected = 4 * (3 * (parameter_count(engine.config) - 263 * 72) + 5 * (keys + 3 * 2 * state))
+    assert traffic.bytes_read(engine, Trial(0, 3, 10, 5)) == expected
 
 
 def test_two_subjects_alternate_and_each_ratio_is_of_neighbours(monkeypatch):

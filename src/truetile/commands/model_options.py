@@ -32,9 +32,12 @@ class ModelOptions:
     chunk_tokens: Annotated[int | None, _option("The most tokens in a step.", default="2048")] = None
     prefix_cache: Annotated[bool | None, _option("Reuse the pages of earlier prompts.", default="on")] = None
     draft: Annotated[
-        str | None, _option("Where drafts come from: lookup, or a small MODEL.", metavar="SOURCE", default="none")
+        str | None, _option("Where drafts come from: lookup, head or a small MODEL.", metavar="SOURCE", default="none")
     ] = None
     draft_tokens: Annotated[int | None, _option("The longest draft.", default="7")] = None
+    state_slots: Annotated[
+        int | None, _option("How many recurrent states a hybrid model keeps.", default="from free memory")
+    ] = None
 
     @property
     def given(self) -> dict[str, Any]:

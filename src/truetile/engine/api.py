@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ from truetile.runtime.checks import dtype_name
 Prompts = str | Sequence[Prompt]
 
 _GREEDY = Sampling()
-_LOOKUP = "lookup"
+_LOOKUP, _HEAD = "lookup", "head"
 _DRAFT_TOKENS, _MOST_DRAFT_TOKENS = 7, 63
 
 
@@ -71,7 +71,7 @@ class Engine:
         self._stepping = threading.Lock()
         self._submitted: dict[Request, None] = {}
         self.tokenizer, self.config, self.context = tokenizer, runner.decoder.config, runner.context
-        self.device, self.dtype = runner.device, runner.decoder.weights.final_norm.dtype
+        self.device, self.dtype = runner.device, runner.decoder.weights.embedding.dtype
         self.weights, self.page_size = runner.decoder.weights, runner.cache.page_size
         self.description = f"{self.config.family} in {dtype_name(self.dtype)}, running {what_runs(runner.device)}"
 
@@ -207,21 +207,27 @@ def load(
     prefix_cache: bool = True,
     draft: str | Path | None = None,
     draft_tokens: int = _DRAFT_TOKENS,
+    state_slots: int | None = None,
 ) -> Engine:
     """Load a model, on a GPU if there is one, and compile every kernel that it needs.
 
     `model` is a folder, a GGUF file, a hub repository, or one of its GGUF files by tag, as in "owner/name:Q4_K_M".
     `progress` gets (stage, done, total). The cache holds `cache_tokens`, or else is sized from free memory. A step
-    runs at most `max_batch` prompts and `chunk_tokens` tokens. `draft` is "lookup" or a small model with the same
-    vocabulary, and guesses up to `draft_tokens` ahead. Neither it nor `prefix_cache` changes a token.
+    runs at most `max_batch` prompts and `chunk_tokens` tokens. `draft` is "lookup", "head" for the checkpoint's own
+    prediction head, or a small model with the same vocabulary, and guesses up to `draft_tokens` ahead. Neither it nor
+    `prefix_cache` changes a token. A hybrid model keeps `state_slots` recurrent states, snapshots included.
     """
     if not isinstance(draft, str | Path | None):
-        raise InputError(f"draft must be None, 'lookup' or a model's name or path, and is {draft!r:.40}")
-    limits = Limits(max_batch, chunk_tokens, cache_tokens, prefix_cache, _draft_tokens(draft, draft_tokens))
-    setting = (parse_dtype(dtype), choose_device(device), limits)
+        raise InputError(f"draft must be None, 'lookup', 'head' or a model's name or path, and is {draft!r:.40}")
+    limits = Limits(
+        max_batch, chunk_tokens, cache_tokens, prefix_cache, _draft_tokens(draft, draft_tokens), state_slots
+    )
+    setting = (parse_dtype(dtype), choose_device(device))
     progress = progress or silent
-    target = from_checkpoint(model, *setting, progress)
-    small = None if draft is None or draft == _LOOKUP else from_checkpoint(draft, *setting, progress)
+    target = from_checkpoint(model, *setting, limits, progress, head=draft == _HEAD)
+    small = None
+    if draft is not None and draft not in (_LOOKUP, _HEAD):
+        small = from_checkpoint(draft, *setting, replace(limits, state_slots=None), progress)
     runner, drafter = build(target, small, progress)
     return Engine(runner, target.tokenizer, limits, drafter)
 
@@ -239,10 +245,11 @@ def load_random(
     **sizes: Any,
 ) -> Engine:
     """For benchmarks and tests: as `load`, with random weights. Without a tokenizer, prompts are token ids."""
-    if draft not in (None, _LOOKUP) and not isinstance(draft, ModelConfig):
-        raise InputError(f"draft must be None, 'lookup' or a shape when weights are random, and is {draft!r:.40}")
+    if draft not in (None, _LOOKUP, _HEAD) and not isinstance(draft, ModelConfig):
+        raise InputError(f"draft must be None, 'lookup', 'head' or a shape for random weights, and is {draft!r:.40}")
     limits = Limits(**sizes, draft_tokens=_draft_tokens(draft, draft_tokens))
     setting = (parse_dtype(dtype), choose_device(device), limits)
+    config = config.with_predictor() if draft == _HEAD else config
     small = from_shape(draft, make_weights, *setting) if isinstance(draft, ModelConfig) else None
     runner, drafter = build(from_shape(config, make_weights, *setting), small, progress)
     return Engine(runner, tokenizer, limits, drafter)

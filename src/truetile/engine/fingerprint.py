@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -19,8 +20,8 @@ def fingerprint(decoder: Decoder) -> str:
     weights, device = decoder.weights, decoder.angles.device
     arch = arch_of(device)
     kernels = arch and (arch.name, import_module("triton").__version__, INTERPRETING)
-    facts = (truetile.__version__, numerics.VERSION, torch.__version__, kernels, weights.final_norm.dtype)
-    digest = hashlib.sha256(repr((facts, decoder.config)).encode())
+    facts = (truetile.__version__, numerics.VERSION, torch.__version__, kernels, weights.embedding.dtype)
+    digest = hashlib.sha256(repr((facts, replace(decoder.config, predicting=False))).encode())
     fields = [field for layer in weights.layers for field in vars(layer).values()]
     for rows in _samples((weights.embedding, weights.final_norm, weights.head, *fields), device):
         digest.update(rows.float().cpu().numpy().tobytes())

@@ -1,12 +1,15 @@
 """One sequence's state, and the chunks of it that steps run."""
 
+import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from truetile.engine.sampling import Sampling
 from truetile.engine.text import Transcript
+
+NO_SLOT = -1
 
 
 class Logprob(NamedTuple):
@@ -36,6 +39,10 @@ class Chunk(NamedTuple):
     logprobs: int | None = None  # if the draw's log-probability is wanted, with how many top tokens
     scored: Sequence[int] = ()  # the prompt tokens that the last rows before any draw predict
     prompt_logprobs: int | None = None
+    drafted: bool = False  # its one token is a guess, and follows the chunk before it
+    following: int = 0  # the prompt's next token, if none is drawn
+    reads: int = NO_SLOT  # the recurrent state that it starts from, unless it is drafted
+    writes: Mapping[int, int] = {}  # the slots that get the recurrent state after some of its tokens, by position
 
 
 def is_decode(chunks: Sequence[Chunk]) -> bool:
@@ -69,8 +76,8 @@ class Generation:
     ahead: int = 0  # tokens that are drawn and have not reached the host
     row: int = 0  # of the last of those, in its step
     published: int = 0  # pages
-    page_keys: list[bytes] = field(default_factory=list)
 
+    _page_keys: list[bytes] = field(default_factory=list)
     _history: "array[int]" = field(default_factory=lambda: array("i"))
 
     @property
@@ -85,6 +92,14 @@ class Generation:
     @property
     def is_scoring(self) -> bool:
         return self.wants_prompt_logprobs is not None and self.scored < self.prompt_length - 1
+
+    def page_keys(self, pages: int, size: int) -> list[bytes]:
+        """Names its first pages, each by its tokens and, through the key of the page before it, all earlier ones."""
+        keys = self._page_keys
+        for index in range(len(keys), pages):
+            tokens = array("i", self.token_ids[index * size : (index + 1) * size])
+            keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
+        return keys[:pages]
 
     def history(self, draft: Sequence[int] = ()) -> History | None:
         if not self.sampling.penalises:

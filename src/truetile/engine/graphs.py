@@ -2,11 +2,14 @@
 
 import gc
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 ResultT = TypeVar("ResultT")
+
+# Takes work, and returns a function that repeats it.
+Capture = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 
 class Recorder:

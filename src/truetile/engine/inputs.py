@@ -1,14 +1,16 @@
 """A step's indices and sampling parameters, packed so that one copy takes them to the device."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
-from truetile.engine.generation import Chunk, is_decode
+from truetile.engine.generation import NO_SLOT, Chunk, is_decode
 from truetile.engine.sampling import Sampling
 from truetile.engine.transfers import Marker
+from truetile.models.config import ModelConfig
 from truetile.models.decoder import Batch
 from truetile.planning import ceil_div
 
@@ -30,15 +32,27 @@ class StepInputs:
     """Room for so many sequences, tokens and rows of logits, at addresses and strides that never change."""
 
     def __init__(
-        self, sequences: int, tokens: int, rows: int, width: int, page_size: int, device: torch.device
+        self,
+        config: ModelConfig,
+        sequences: int,
+        tokens: int,
+        rows: int,
+        width: int,
+        page_size: int,
+        device: torch.device,
     ) -> None:
-        self.page_size = page_size
+        self.page_size, self._recurs, self._predicts = page_size, config.recurrence is not None, config.predicting
         self._copied = Marker(device)
+        counts = (
+            {"state_reads": sequences, "state_starts": sequences + 1, "state_writes": tokens} if self._recurs else {}
+        )
+        counts |= {"following": tokens} if self._predicts else {}
         layout = {
             **dict.fromkeys(("token_ids", "positions", "slots"), (torch.int32, tokens)),
             **dict.fromkeys(("key_lengths", "draw_positions"), (torch.int32, sequences)),
             "logit_rows": (torch.int32, rows),
             "query_starts": (torch.int32, sequences + 1),
+            **{name: (torch.int32, count) for name, count in counts.items()},
             # From here on nothing changes, or is sent, until a sequence joins, leaves or gains a page.
             **dict.fromkeys(("temperature", "top_p"), (torch.float32, sequences)),
             "top_k": (torch.int32, sequences),
@@ -63,7 +77,7 @@ class StepInputs:
     def send(self, chunks: Sequence[Chunk], drawn: torch.Tensor | None = None) -> None:
         """Start the copy of a step's inputs. `drawn` holds the last step's tokens, for the chunks that await one.
 
-        Sequences and tokens beyond the chunks become padding, which reads and writes no page.
+        Sequences and tokens beyond the chunks become padding, which reads and writes no page and no state.
         """
         host, page_size = self._host, self.page_size
         self._copied.wait()  # the last copy reads the same host memory
@@ -93,6 +107,10 @@ class StepInputs:
                 stop = end - (chunk.sampling is not None)
                 columns["logit_rows"] += range(stop - len(chunk.scored), stop)
             columns["draw_positions"] = [lengths[row] for row in drawing]
+        if self._recurs:
+            self._stage_states(chunks)
+        if self._predicts:
+            columns["following"] = _following(chunks)
         for name, column in columns.items():
             host[name][: len(column)] = column
         if same_members:
@@ -114,11 +132,36 @@ class StepInputs:
             host["temperature"][row], host["top_k"][row] = sampling.temperature, sampling.top_k
             host["top_p"][row], host["seeds"][row] = sampling.top_p, sampling.seed
 
-    def decode_views(self, sequences: int) -> tuple[Batch, Draws]:
-        """What was sent, for a step in which each sequence runs one token and draws the next."""
+    def _stage_states(self, chunks: Sequence[Chunk]) -> None:
+        """A chunk and the drafts that follow it are one run of the recurrence."""
+        reads, starts, writes = (self._host[f"state_{name}"] for name in ("reads", "starts", "writes"))
+        reads[:], writes[:] = NO_SLOT, NO_SLOT
+        run = place = 0
+        for chunk in chunks:
+            if not chunk.drafted:
+                reads[run], starts[run], run = chunk.reads, place, run + 1
+            for position, slot in chunk.writes.items():
+                writes[place + position - chunk.start] = slot
+            place += len(chunk.token_ids)
+        starts[run:] = place
+
+    @property
+    def following(self) -> torch.Tensor:
+        """For a prediction head: the token after each token, or ~row where that row's draw is."""
+        return self._device["following"]
+
+    def is_drafted(self, chunks: Sequence[Chunk]) -> bool:
+        """Whether some rows of a decode go on from the recurrent state of the row before."""
+        return self._recurs and any(chunk.drafted for chunk in chunks)
+
+    def decode_views(self, sequences: int, drafted: bool = False) -> tuple[Batch, Draws]:
+        """What was sent, for a step in which each chunk runs one token and draws the next."""
         names = ("token_ids", "positions", "slots", "page_table", "key_lengths")
         token_ids, positions, slots, page_table, lengths = (self._device[name][:sequences] for name in names)
-        return Batch(token_ids, positions, slots, page_table, lengths, None, 1, None), self._draws(lengths)
+        batch = self._with_states(Batch(token_ids, positions, slots, page_table, lengths, None, 1, None))
+        if drafted:
+            batch = replace(batch, state_starts=self._device["state_starts"][: sequences + 1])
+        return batch, self._draws(lengths)
 
     def padded_views(self) -> tuple[Batch, Draws]:
         """What was sent, for any step that fits, is no decode and scores no prompt."""
@@ -126,12 +169,12 @@ class StepInputs:
         names = ("token_ids", "positions", "slots", "page_table", "key_lengths", "query_starts")
         token_ids, positions, slots, page_table, lengths, starts = (sent[name] for name in names)
         batch = Batch(token_ids, positions, slots, page_table, lengths, starts, len(token_ids), sent["logit_rows"])
-        return batch, self._draws(sent["draw_positions"])
+        return self._with_states(batch), self._draws(sent["draw_positions"])
 
     def views(self, chunks: Sequence[Chunk]) -> tuple[Batch, Draws]:
         """What was sent for these chunks."""
         if is_decode(chunks):
-            return self.decode_views(len(chunks))
+            return self.decode_views(len(chunks), self.is_drafted(chunks))
         sent, counts = self._device, [len(chunk.token_ids) for chunk in chunks]
         sequences, tokens, drawn = len(chunks), sum(counts), sum(chunk.sampling is not None for chunk in chunks)
         batch = Batch(
@@ -144,11 +187,26 @@ class StepInputs:
             max_queries=max(counts),
             logit_rows=sent["logit_rows"][: drawn + sum(len(chunk.scored) for chunk in chunks)],
         )
-        return batch, self._draws(sent["draw_positions"][:drawn])
+        return self._with_states(batch), self._draws(sent["draw_positions"][:drawn])
+
+    def _with_states(self, batch: Batch) -> Batch:
+        if not self._recurs:
+            return batch
+        reads, writes = self._device["state_reads"], self._device["state_writes"]
+        return replace(batch, state_reads=reads[: len(batch.key_lengths)], state_writes=writes[: len(batch.token_ids)])
 
     def _draws(self, positions: torch.Tensor) -> Draws:
         temperature, top_k, top_p, seeds = (self._device[name][: len(positions)] for name in Draws._fields[:-1])
         return Draws(temperature, top_k, top_p, seeds, positions)
+
+
+def _following(chunks: Sequence[Chunk]) -> list[int]:
+    following: list[int] = []
+    row = 0
+    for chunk in chunks:
+        following += [*chunk.token_ids[1:], chunk.following if chunk.sampling is None else ~row]
+        row += chunk.sampling is not None
+    return following
 
 
 def _awaited_runs(chunks: Sequence[Chunk]) -> list[list[int]]:

@@ -36,14 +36,22 @@ class Blueprint(NamedTuple):
 
 
 def from_checkpoint(
-    model: str | Path, dtype: torch.dtype | None, device: torch.device, limits: Limits, progress: Progress
+    model: str | Path,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    limits: Limits,
+    progress: Progress,
+    head: bool = False,
 ) -> Blueprint:
     checkpoint = open_checkpoint(model, progress)
     config = describe(checkpoint.config())
+    if head and config.recurrence is None:
+        config.with_predictor()  # only a hybrid can have one, so this refuses before any weight is downloaded
     budget = Budget(config, dtype or default_dtype(config, device), device, limits)
     budget.cache_pages(loaded=False)  # before any weight is downloaded
     tokenizer, tensors = checkpoint.tokenizer(), checkpoint.tensors()
     config = as_stored(config, tensors)
+    config = config.with_predictor() if head else config
     dtype = dtype or default_dtype(config, device)
     budget = Budget(config, dtype, device, limits, device_bytes(config, dtype, tensors))
     return Blueprint(budget, partial(load_weights, tensors=tensors, progress=progress), tokenizer)
@@ -56,13 +64,10 @@ def from_shape(
 
 
 def build(target: Blueprint, draft: Blueprint | None, progress: Progress) -> tuple[Runner, Drafter | None]:
-    """A model's runner and drafter. Drafts come from lookup if the limits allow some and there is no draft model."""
-    drafter: Drafter | None = None
-    if draft is not None:
-        drafter = _draft_model(target, draft, progress)
-    elif target.budget.limits.draft_tokens:
-        drafter = Lookup()
-    return build_runner(target.budget, target.make_weights, progress), drafter
+    """A model's runner and drafter. If the limits allow drafts, and no model or head makes them, lookup does."""
+    small = None if draft is None else _draft_model(target, draft, progress)
+    runner = build_runner(target.budget, target.make_weights, progress)
+    return runner, small or runner.head or (Lookup() if target.budget.limits.draft_tokens else None)
 
 
 def _draft_model(target: Blueprint, draft: Blueprint, progress: Progress) -> DraftModel:
@@ -71,12 +76,17 @@ def _draft_model(target: Blueprint, draft: Blueprint, progress: Progress) -> Dra
     if large.config.vocabulary != small.config.vocabulary or spellings[:1] * len(spellings) != spellings:
         raise InputError("draft has another vocabulary than the model: use a smaller model of its family, or 'lookup'")
     # The two caches share what the weights leave, so that each holds about as many tokens.
-    both = replace(large, stored_bytes=large.weight_bytes + small.weight_bytes + small.working_bytes)
+    limits = replace(large.limits, cache_tokens=None, prefix_cache=True, draft_tokens=0, state_slots=None)
+    weights, slots = large.weight_bytes + small.weight_bytes, 0
+    if small.slot_bytes:  # its states come after the large model's
+        taken = weights + large.working_bytes + large.sizes(loaded=False)[1] * large.slot_bytes
+        _, slots = replace(small, limits=limits, stored_bytes=taken).sizes(loaded=False)
+    both = replace(large, stored_bytes=weights + small.working_bytes + slots * small.slot_bytes)
     tokens = both.cache_pages(loaded=False) * large.page_size
     if large.limits.cache_tokens is None:
         large_token, small_token = (each.page_bytes / each.page_size for each in (large, small))
         tokens = max(int(tokens * large_token / (large_token + small_token)), 1)
-    limits = replace(large.limits, cache_tokens=tokens, prefix_cache=True, draft_tokens=0)
+    limits = replace(limits, cache_tokens=tokens, state_slots=slots or None)
     runner = build_runner(replace(small, limits=limits), draft.make_weights, progress)
     return DraftModel(runner, limits, small.weight_bytes / large.weight_bytes)
 
@@ -88,7 +98,8 @@ def build_runner(budget: Budget, make_weights: MakeWeights, progress: Progress) 
     budget.cache_pages(loaded=False)
     try:
         weights = make_weights(config, budget.dtype, device)
-        cache = PagedCache(config, budget.cache_pages(loaded=True), budget.page_size, budget.dtype, device)
+        pages, slots = budget.sizes(loaded=True)
+        cache = PagedCache(config, pages, budget.page_size, slots, budget.dtype, device)
         context = min(config.context, cache.pages * cache.page_size)
         decoder = Decoder(config, weights, config.rope.table(context, device))
         runner = Runner(decoder, cache, context, limits)

@@ -1,5 +1,6 @@
 """Where a model runs, in which type, and how much of that device's memory its cache gets."""
 
+import math
 import os
 import re
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 import torch
 
 from truetile import numerics
+from truetile.engine.pages import paged_layers, state_shapes
 from truetile.engine.sampling import expect_integer
 from truetile.errors import DeviceError, InputError
 from truetile.formats.packed import KEPT_BYTES
@@ -32,6 +34,7 @@ _GPU_CODE = 256 * MIB  # kernels and graphs, which lie outside torch's allocator
 # The share of the memory left over that the cache may take. Other programs need the host's, and the CPU's cache
 # doubles for a moment as it grows.
 _CACHE_SHARE, _HOST_CACHE_SHARE = 0.9, 0.5
+_LEAST_SLOTS = 2  # a sequence's own, and the snapshot that it starts from
 
 
 @dataclass(frozen=True)
@@ -41,12 +44,15 @@ class Limits:
     cache_tokens: int | None = None
     prefix_cache: bool = True
     draft_tokens: int = 0  # 0 without drafts
+    state_slots: int | None = None
 
     def __post_init__(self) -> None:
         expect_integer("max_batch", self.max_batch, 1, 4096)
         expect_integer("chunk_tokens", self.chunk_tokens, 1, 65536)
         if self.cache_tokens is not None:
             expect_integer("cache_tokens", self.cache_tokens, 1, 2**30)
+        if self.state_slots is not None:
+            expect_integer("state_slots", self.state_slots, _LEAST_SLOTS, 2**20)
         if not isinstance(self.prefix_cache, bool):
             raise InputError(f"prefix_cache must be True or False, and is {self.prefix_cache!r}")
 
@@ -54,6 +60,12 @@ class Limits:
     def step_chunks(self) -> int:
         """The most chunks in a step. Each drafted token is one."""
         return ceil_power_of_two(min(max(self.max_batch, 1 + self.draft_tokens), self.chunk_tokens))
+
+    @property
+    def useful_slots(self) -> int:
+        """A state for each row of a decode, and snapshots of a prompt and of a reply for each sequence and one more."""
+        rows = self.step_chunks if self.draft_tokens else self.max_batch
+        return max(rows + self.prefix_cache * 2 * (self.max_batch + 1), _LEAST_SLOTS)
 
     @property
     def graphed_tokens(self) -> list[int]:
@@ -147,9 +159,13 @@ class Budget:
 
     @property
     def page_bytes(self) -> int:
-        """A page in every layer, and the rows of RoPE's table that it may call for."""
-        keys_and_values = 2 * self.config.layers * self.config.kv_heads * self.dtype.itemsize
+        """A page in every attention layer, and the rows of RoPE's table that it may call for."""
+        keys_and_values = 2 * paged_layers(self.config) * self.config.kv_heads * self.dtype.itemsize
         return self.page_size * self.config.head_size * (keys_and_values + 4)
+
+    @property
+    def slot_bytes(self) -> int:
+        return slot_bytes(self.config, self.dtype)
 
     @property
     def working_bytes(self) -> int:
@@ -158,6 +174,9 @@ class Budget:
         if (mixture := config.mixture) is not None:  # two rows and four integers a slot, and the router's logits
             mlp = max(mlp, mixture.top_k * (mixture.intermediate + config.hidden + 8) + 2 * mixture.experts)
         widths = 6 * config.hidden + mlp + 5 * config.q_heads * config.head_size
+        if config.recurrence is not None:  # its inputs and their convolution, in float32 at worst
+            widths += 6 * config.recurrence.channels
+        widths += 5 * config.hidden * config.predicting
         activations = ceil_power_of_two(self.limits.chunk_tokens) * widths * self.dtype.itemsize
         logits, rows = self.limits.step_chunks * config.vocabulary * 4, self.limits.step_rows
         scores = (12 * rows + logprobs.SCRATCH_BYTES * min(rows, logprobs.ROWS_AT_ONCE)) * config.vocabulary
@@ -178,24 +197,57 @@ class Budget:
         return min(parameter_count(config) * size, KEPT_BYTES + largest)
 
     def cache_pages(self, *, loaded: bool) -> int:
-        """How many pages to allocate. Refuses a model, or a cache that was asked for, that does not fit."""
+        return self.sizes(loaded=loaded)[0]
+
+    def sizes(self, *, loaded: bool) -> tuple[int, int]:
+        """How many pages and state slots to allocate. Refuses a model, or a size asked for, that does not fit."""
         free = free_bytes(self.device) + (self.weight_bytes if loaded else 0)
         spare = free - self.weight_bytes - self.working_bytes
         share = _HOST_CACHE_SHARE if shares_host_memory(self.device) else _CACHE_SHARE
-        if spare * share < self.page_bytes:
+        least = self.page_bytes + _LEAST_SLOTS * self.slot_bytes
+        if spare * share < least:
             narrower = "dtype bfloat16, " if self.dtype == torch.float32 else ""
             raise DeviceError(
                 f"the model does not fit: its weights need {self.weight_bytes / GIB:,.1f} GiB and its steps "
-                f"{(self.working_bytes + self.page_bytes) / GIB:,.1f} GiB, and {self.device} has {free / GIB:,.1f} GiB "
+                f"{(self.working_bytes + least) / GIB:,.1f} GiB, and {self.device} has {free / GIB:,.1f} GiB "
                 f"free: use {narrower}a smaller model or another device"
             )
         usable = self.limits.max_batch * ceil_div(self.config.context, self.page_size)
+        pages = min(usable, ceil_div(self.limits.cache_tokens or 1, self.page_size))
+        allowed = int(spare * share)
+        slots = self._slots(allowed - self.page_bytes, spare - pages * self.page_bytes)
+        allowed, spare = (room - slots * self.slot_bytes for room in (allowed, spare))
         if self.limits.cache_tokens is None:
-            return min(usable, int(spare * share) // self.page_bytes, 2**30 // self.page_size)
-        pages = min(usable, ceil_div(self.limits.cache_tokens, self.page_size))
+            return min(usable, allowed // self.page_bytes, 2**30 // self.page_size), slots
         if pages * self.page_bytes > spare:
             raise DeviceError(
                 f"cache_tokens is {self.limits.cache_tokens:,} and {self.device} has room for "
                 f"{spare // self.page_bytes * self.page_size:,} beside the model: lower it"
             )
-        return pages
+        return pages, slots
+
+    def _slots(self, allowed: int, beside_pages: int) -> int:
+        """Unless their number was asked for, they take at most half of the cache's memory, and yield to its pages."""
+        asked, size = self.limits.state_slots, self.slot_bytes
+        if size == 0:
+            if asked is not None:
+                raise InputError(
+                    f"state_slots is for recurrent layers, and {self.config.family} has none: leave it out"
+                )
+            return 0
+        if asked is None:
+            return max(min(self.limits.useful_slots, min(allowed // 2, beside_pages) // size), _LEAST_SLOTS)
+        if asked * size > allowed:
+            raise DeviceError(
+                f"state_slots is {asked:,} and {self.device} has room for {allowed // size:,} of "
+                f"{size / MIB:,.1f} MiB beside the model: lower it"
+            )
+        return asked
+
+
+def slot_bytes(config: ModelConfig, dtype: torch.dtype) -> int:
+    """One sequence's state in every recurrent layer."""
+    if config.recurrence is None:
+        return 0
+    history, state = map(math.prod, state_shapes(config))
+    return sum(config.recurrent) * (history * dtype.itemsize + state * 4)

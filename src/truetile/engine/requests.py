@@ -120,6 +120,7 @@ class Order:
             bound = "the model's context" if self.context == self.config.context else "the cache (cache_tokens)"
             raise InputError(f"{name} has {len(prompt):,} tokens and {bound} holds {self.context:,}: shorten it")
         self._expect_tokens(name, prompt)
+        self.config.expect_text(name, prompt)
         return list(map(int, prompt))
 
     def _expect_tokens(self, name: str, tokens: Any) -> None:

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from truetile.checkpoints.source import Progress
+from truetile.engine.draft_head import DraftHead
 from truetile.engine.flight import Flight, Outcome, Probe
 from truetile.engine.generation import Chunk, is_decode
+from truetile.engine.graphs import Capture
 from truetile.engine.inputs import Draws, StepInputs
 from truetile.engine.pages import PagedCache
 from truetile.engine.placement import Limits
@@ -23,9 +25,12 @@ Work = Callable[[], tuple[torch.Tensor, torch.Tensor]]
 
 
 class Graph(NamedTuple):
+    """The launches of a step on these inputs, recorded or not."""
+
     inputs: StepInputs
     draws: Draws
-    replay: Work
+    forward: Work
+    absorb: Callable[[], None] | None  # the prediction head's
 
 
 class Runner:
@@ -36,9 +41,14 @@ class Runner:
         self.width = ceil_div(context, cache.page_size)
         self.inputs = self._inputs(self.max_batch, self.max_tokens, self.max_rows)
         self.graphs: dict[int, Graph] = {}  # of decodes, by batch size
+        self.drafted_graphs: dict[int, Graph] = {}  # of a hybrid model's decodes with drafts, likewise
         self.mixed_graphs: dict[int, Graph] = {}  # of other steps, by tokens
         self.graphed_tokens = limits.graphed_tokens
+        self.drafts_in_order = limits.draft_tokens > 0 and decoder.config.recurrence is not None
         self.probe: Probe | None = None
+        self.head: DraftHead | None = None
+        if decoder.config.predicting:
+            self.head = DraftHead(decoder, cache, self.max_batch, self.max_tokens, self._decode_inputs)
 
     def run(self, chunks: Sequence[Chunk]) -> Outcome:
         """Run one step, and wait for it."""
@@ -53,7 +63,8 @@ class Runner:
 
     def _graph_for(self, chunks: Sequence[Chunk]) -> Graph | None:
         if is_decode(chunks):
-            return self.graphs.get(ceil_power_of_two(len(chunks)))
+            graphs = self.drafted_graphs if self.inputs.is_drafted(chunks) else self.graphs
+            return graphs.get(ceil_power_of_two(len(chunks)))
         if any(chunk.scored for chunk in chunks):
             return None
         tokens = sum(len(chunk.token_ids) for chunk in chunks)
@@ -61,12 +72,15 @@ class Runner:
 
     def _launch(self, chunks: Sequence[Chunk], last: Flight | None, graph: Graph | None) -> Flight:
         drawn = None if last is None else last.tokens_on_device()
-        if graph is None:
-            self.inputs.send(chunks, drawn)
-            batch, draws = self.inputs.views(chunks)
-            return Flight(chunks, *self._forward(self.decoder, batch, draws), draws, self.probe)
-        graph.inputs.send(chunks, drawn)
-        return Flight(chunks, *graph.replay(), graph.draws, self.probe)
+        if self.head is not None:
+            self.head.done.precede()
+        (self.inputs if graph is None else graph.inputs).send(chunks, drawn)
+        graph = graph or self._unrecorded(self.decoder, self.inputs, *self.inputs.views(chunks))
+        tokens, logits = graph.forward()
+        flight = Flight(chunks, tokens, logits, graph.draws, self.probe)
+        if self.head is not None and graph.absorb is not None:
+            self.head.follow(chunks, tokens, graph.absorb)
+        return flight
 
     def compile(self, progress: Progress) -> None:
         """Compile every kernel that a step can launch, and load each onto the GPU. The cache must not be in use."""
@@ -81,10 +95,12 @@ class Runner:
         decoder, sampling = self.decoder.abridged(), Sampling()
         pages = (0,) * self.width
         for counts in step_shapes(self.max_batch, self.max_tokens, self.context):
-            chunks = [Chunk([0] * count, 0, pages, sampling) for count in counts]
-            self.inputs.send(chunks)
-            self._forward(decoder, *self.inputs.views(chunks))
-            self._wait()
+            self._rehearse(decoder, [Chunk([0] * count, 0, pages, sampling) for count in counts])
+        for rows in _powers_of_two(self.max_batch):
+            if rows > 1 and decoder.config.recurrence is not None:
+                self._rehearse(decoder, [Chunk([0], 0, pages, sampling, drafted=row > 0) for row in range(rows)])
+            if self.head is not None:
+                self.head.guess([Chunk([0], 0, pages, sampling)] * rows)
         chunks = [Chunk([0], 0, pages, sampling)]
         self.inputs.send(chunks)
         batch, draws = self.inputs.views(chunks)
@@ -93,28 +109,54 @@ class Runner:
             self._forward(decoder, replace(batch, logit_rows=logit_rows), draws)
         self._wait()
 
-    def record(self, recorder: Callable[[Work], Work], progress: Progress) -> None:
+    def _rehearse(self, decoder: Decoder, chunks: Sequence[Chunk]) -> None:
+        self.inputs.send(chunks)
+        graph = self._unrecorded(decoder, self.inputs, *self.inputs.views(chunks))
+        graph.forward()
+        if graph.absorb is not None:
+            graph.absorb()
+        self._wait()
+
+    def record(self, recorder: Capture, progress: Progress) -> None:
         """Record a graph for each size of step. The largest goes first, so that the rest reuse its memory."""
-        wanted = [(True, size) for size in self.graphed_tokens[::-1]]
-        wanted += [(False, size) for size in _powers_of_two(self.max_batch)[::-1]]
-        for done, (mixed, size) in enumerate(wanted, 1):
+
+        def capture(work: Callable[[], Any]) -> Callable[[], Any]:
+            work()  # whatever an op sets up on first use must not happen within a capture
+            self._wait()
+            return recorder(work)
+
+        batches = _powers_of_two(self.max_batch)[::-1]
+        wanted = [(self.mixed_graphs, size) for size in self.graphed_tokens[::-1]]
+        wanted += [(self.drafted_graphs, size) for size in batches[:-1] if self.drafts_in_order]
+        wanted += [(self.graphs, size) for size in batches]
+        for done, (graphs, size) in enumerate(wanted, 1):
             sequences = min(size, self.max_batch)
             inputs = self._inputs(sequences, size, sequences)
             inputs.send([])
-            batch, draws = inputs.padded_views() if mixed else inputs.decode_views(size)
-            work = partial(self._forward, self.decoder, batch, draws)
-            work()  # whatever an op sets up on first use must not happen within a capture
-            self._wait()
-            (self.mixed_graphs if mixed else self.graphs)[size] = Graph(inputs, draws, recorder(work))
+            mixed, drafted = graphs is self.mixed_graphs, graphs is self.drafted_graphs
+            views = inputs.padded_views() if mixed else inputs.decode_views(size, drafted)
+            _, draws, forward, absorb = self._unrecorded(self.decoder, inputs, *views)
+            graphs[size] = Graph(inputs, draws, capture(forward), absorb and capture(absorb))
             progress("recording graphs", done, len(wanted))
+        if self.head is not None:  # last, so that they spoil no step's results
+            for size in batches:
+                self.head.record(size, capture)
+
+    def _unrecorded(self, decoder: Decoder, inputs: StepInputs, batch: Batch, draws: Draws) -> Graph:
+        absorb = None if self.head is None else partial(self.head.absorb, inputs, batch, draws)
+        return Graph(inputs, draws, partial(self._forward, decoder, batch, draws), absorb)
+
+    def _decode_inputs(self, rows: int) -> StepInputs:
+        return self._inputs(rows, rows, rows)
 
     def _inputs(self, sequences: int, tokens: int, rows: int) -> StepInputs:
-        return StepInputs(sequences, tokens, rows, self.width, self.cache.page_size, self.device)
+        return StepInputs(self.decoder.config, sequences, tokens, rows, self.width, self.cache.page_size, self.device)
 
     @torch.inference_mode()
     @without_autocast
     def _forward(self, decoder: Decoder, batch: Batch, draws: Draws) -> tuple[torch.Tensor, torch.Tensor]:
-        logits = decoder.logits(batch, self.cache.layers[: decoder.config.layers])
+        caches = self.cache.layers_for(decoder.config)
+        logits = decoder.logits(batch, caches) if self.head is None else self.head.logits(decoder, batch, caches)
         return sample(logits[: len(draws.positions)], *draws), logits
 
     def _wait(self) -> None:

@@ -8,20 +8,23 @@ from typing import NamedTuple
 
 from truetile.engine.drafts import Drafter, Drafting
 from truetile.engine.flight import Outcome
-from truetile.engine.generation import Chunk, Generation, is_decode
-from truetile.engine.pages import PagedCache, page_key
+from truetile.engine.generation import NO_SLOT, Chunk, Generation, is_decode
+from truetile.engine.pages import PagedCache
 from truetile.engine.placement import Limits
+from truetile.engine.states import States
 from truetile.planning import ceil_div
 
 
 @dataclass(frozen=True)
 class Counters:
-    """The first four hold now, and the rest are totals."""
+    """The first six hold now, and the rest are totals."""
 
     running: int
     waiting: int
     pages: int
     free_pages: int  # with those that idle in the prefix cache
+    state_slots: int = 0
+    free_state_slots: int = 0  # with those that keep snapshots
     steps: int = 0
     prompt_tokens: int = 0
     generated_tokens: int = 0
@@ -50,12 +53,15 @@ class Scheduler:
     def __init__(self, cache: PagedCache, limits: Limits, drafter: Drafter | None = None) -> None:
         self.cache, self.limits = cache, limits
         self.drafting = None if drafter is None else Drafting(drafter, limits.draft_tokens)
+        self.states = States(cache.states, cache.page_size, limits.prefix_cache) if cache.states.slots else None
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
         self._totals: Counter[str] = Counter()
 
     def counters(self) -> Counters:
-        return Counters(len(self.running), len(self.waiting), self.cache.pages, self.cache.free_pages, **self._totals)
+        cache, slots = self.cache, self.cache.states
+        now = (len(self.running), len(self.waiting), cache.pages, cache.free, slots.slots, slots.free)
+        return Counters(*now, **self._totals)
 
     def add(self, generations: Iterable[Generation]) -> None:
         for generation in generations:
@@ -78,6 +84,8 @@ class Scheduler:
                 if room == 0 or rows == 0:
                     break
         self._draft(parts, min(room, self.limits.step_chunks - len(parts)))
+        if self.states is not None:
+            self.states.close_step()
         row = 0
         for generation, chunks in parts.items():
             if chunks[0].sampling is not None:
@@ -122,6 +130,8 @@ class Scheduler:
             generation.pages, generation.cached, generation.published, generation.ahead = (), 0, 0, 0
             generation.scored = len(generation.prompt_logprobs)
         self.cache.clear()
+        if self.states is not None:
+            self.states.forget()
 
     def _retire(self) -> None:
         for generation in [generation for generation in self.running if generation.finish_reason]:
@@ -131,10 +141,12 @@ class Scheduler:
     def _release(self, generation: Generation) -> None:
         self.running.remove(generation)
         self.cache.give_back(generation.pages)
+        if self.states is not None:
+            self.states.release(generation)
         generation.pages, generation.cached, generation.published = (), 0, 0
 
     def _admit(self) -> bool:
-        """Start the first in line, if there are pages for its tokens and one more for each that runs."""
+        """Start the first in line, if there are pages for its tokens and one more for each that runs, and a slot."""
         while self.waiting and self.waiting[0].finish_reason:
             self.waiting.popleft()
         if not self.waiting or self.waiting[0].ahead or len(self.running) >= self.limits.max_batch:
@@ -142,8 +154,12 @@ class Scheduler:
         generation, size = self.waiting[0], self.cache.page_size
         # A token whose logits are wanted has to run.
         reusable = generation.scored if generation.is_scoring else generation.length - 1
-        shared = self.cache.share(self._page_keys(generation, reusable // size)) if self.limits.prefix_cache else ()
-        if ceil_div(generation.goal, size) - len(shared) + len(self.running) > self.cache.free_pages:
+        keys = generation.page_keys(reusable // size if self.limits.prefix_cache else 0, size)
+        matched = self.cache.share(keys)
+        shared = matched if self.states is None else matched[: self.states.resumable(keys[: len(matched)])]
+        self.cache.give_back(matched[len(shared) :])
+        fits = ceil_div(generation.goal, size) - len(shared) + len(self.running) <= self.cache.free
+        if not (fits and (self.states is None or self.states.admit(generation, len(shared), len(matched)))):
             self.cache.give_back(shared)
             return False
         self.running.append(generation)
@@ -178,6 +194,7 @@ class Scheduler:
         generation.cached, generation.scored = end, generation.scored + len(scored)
         self._publish(generation)
         draws = end == generation.length
+        reads, writes = (NO_SLOT, {}) if self.states is None else self.states.advance(generation, start, end)
         return Chunk(
             token_ids=[0] if generation.ahead else generation.token_ids[start:end],
             start=start,
@@ -188,10 +205,13 @@ class Scheduler:
             logprobs=generation.wants_logprobs,
             scored=scored,
             prompt_logprobs=generation.wants_prompt_logprobs,
+            following=0 if draws else generation.token_ids[end],
+            reads=reads,
+            writes=writes,
         )
 
     def _draft(self, parts: dict[Generation, list[Chunk]], room: int) -> None:
-        """Fill a decode step's spare rows with drafts, as far as there are free pages."""
+        """Fill a decode step's spare rows with drafts, as far as there are free pages and state slots."""
         if self.drafting is None or not parts or not is_decode([chunks[0] for chunks in parts.values()]):
             return
         for generation, draft in self.drafting.propose(list(parts), room).items():
@@ -200,7 +220,10 @@ class Scheduler:
                 position = chunks[0].start + index
                 if not self._extend(generation, position + 1):
                     break
-                chunk = Chunk([token], position, generation.pages, generation.sampling)
+                if (slot := NO_SLOT if self.states is None else self.states.draft(generation)) is None:
+                    break
+                own = (generation.pages, generation.sampling)
+                chunk = Chunk([token], position, *own, drafted=True, writes={position: slot})
                 chunks.append(chunk._replace(history=generation.history(draft[:index]), logprobs=chunks[0].logprobs))
 
     def _accept(self, generation: Generation, drafted: list[Chunk], outcome: Outcome, first: int) -> int:
@@ -213,20 +236,17 @@ class Scheduler:
         self._totals["generated_tokens"] += 1 + accepted
         if drafted:
             self._totals.update(drafted_tokens=len(drafted), accepted_tokens=accepted)
-            generation.cached += accepted if generation.pages else 0
+            if generation.pages:  # or it was preempted while the step ran
+                generation.cached += accepted
+                if self.states is not None:
+                    self.states.roll_back(generation, accepted)
         return accepted
 
     def _publish(self, generation: Generation) -> None:
         """Offer its full pages. A later chunk of the same step may read them, as keys are written before attention."""
         full = min(generation.cached, len(generation.token_ids)) // self.cache.page_size
         if self.limits.prefix_cache and full > generation.published:
-            keys = self._page_keys(generation, full)
+            keys = generation.page_keys(full, self.cache.page_size)
             for index in range(generation.published, full):
                 self.cache.publish(generation.pages[index], keys[index])
             generation.published = full
-
-    def _page_keys(self, generation: Generation, pages: int) -> list[bytes]:
-        keys, size = generation.page_keys, self.cache.page_size
-        for index in range(len(keys), pages):
-            keys.append(page_key(keys[-1] if keys else b"", generation.token_ids[index * size : (index + 1) * size]))
-        return keys[:pages]

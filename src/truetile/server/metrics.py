@@ -14,6 +14,8 @@ _GAUGES = {
     "waiting": "Choices that wait for a place in it.",
     "pages": "Pages in the cache.",
     "free_pages": "Pages that no choice holds.",
+    "state_slots": "Slots for recurrent state, which only a hybrid model has.",
+    "free_state_slots": "State slots that no choice holds.",
 }
 _TOTALS = {
     "steps": "Steps of the model.",

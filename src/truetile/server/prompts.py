@@ -61,6 +61,10 @@ def _choices(
         if not prompt:
             raise ApiError(f"{param} has no tokens: give at least one", param)
         _expect_in_vocabulary(engine, param, prompt)
+        try:
+            engine.config.expect_text(param, prompt)
+        except InputError as error:
+            raise ApiError(str(error), param) from None
         room = engine.context - len(prompt)
         count = max(min(usual, room), 1) if body.max_tokens is None else body.max_tokens
         if count > room:

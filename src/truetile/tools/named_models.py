@@ -17,9 +17,9 @@ def load_named(model: str, **options: Any) -> Engine:
     if not model.startswith(_RANDOM):
         return load(model, **options)
     config, quantisation = random_shape(model)
-    if (draft := options.get("draft")) not in (None, "lookup"):
+    if (draft := options.get("draft")) not in (None, "lookup", "head"):
         if not draft.startswith(_RANDOM):
-            raise InputError(f"a random model's draft must be lookup or random:SHAPE, and is {draft!r}")
+            raise InputError(f"a random model's draft must be lookup, head or random:SHAPE, and is {draft!r}")
         options["draft"] = named_shape(draft.removeprefix(_RANDOM))
     return load_random(config, make_weights=partial(random_weights, quantisation=quantisation), **options)
 

@@ -33,7 +33,8 @@ class Report:
         compared = "logits and tokens" if self.exact else "tokens only, as the CPU references promise no bits"
         parts = [
             f"{len(findings.differences):,} of {findings.comparisons:,} replies differ from the same request alone "
-            f"({findings.tokens:,} tokens; {compared})"
+            f"({findings.tokens:,} tokens, {findings.accepted:,} drafts accepted and {findings.rejected:,} rejected; "
+            f"{compared})"
         ]
         if findings.unexercised:
             parts.append(f"never {' or '.join(findings.unexercised)}: raise --comparisons or the model's limits")

@@ -16,6 +16,7 @@ from truetile.engine.loop import Loop
 from truetile.engine.placement import Limits
 from truetile.engine.runner import Runner
 from truetile.engine.sampling import Sampling
+from truetile.engine.scheduler import Scheduler
 
 # Each way runs requests concurrently, and the last has all the others' disturbances at once.
 WAYS = ("concurrent", "resumed", "chunked", "preempted", "drafted", "mixed")
@@ -42,6 +43,8 @@ class Scope:
 class Findings:
     comparisons: int = 0
     tokens: int = 0
+    accepted: int = 0  # drafted tokens
+    rejected: int = 0
     differences: list[str] = field(default_factory=list)
     unexercised: list[str] = field(default_factory=list)  # ways whose disturbance never took place
 
@@ -102,14 +105,18 @@ class _Oracle:
     cost = 0.0
 
     def __init__(self, originals: Mapping[Generation, Generation], draw: random.Random) -> None:
-        self.originals, self.draw = originals, draw
+        self.originals, self.draw, self.has_erred = originals, draw, False
 
     def propose(self, wanted: Mapping[Generation, int]) -> Mapping[Generation, list[int]]:
         right = {each: self.originals[each].token_ids[len(each.token_ids) :][:count] for each, count in wanted.items()}
-        return {
-            each: [token if self.draw.random() < 0.75 else abs(token - 1) for token in tokens]
-            for each, tokens in right.items()
-        }
+        return {each: self._spoilt(tokens) for each, tokens in right.items()}
+
+    def _spoilt(self, tokens: list[int]) -> list[int]:
+        """The first long draft is wrong in its last token alone, so that a short trial has both outcomes too."""
+        if len(tokens) > 2 and not self.has_erred:
+            self.has_erred = True
+            return [*tokens[:-1], abs(tokens[-1] - 1)]
+        return [token if self.draw.random() < 0.75 else abs(token - 1) for token in tokens]
 
 
 @dataclass
@@ -149,9 +156,8 @@ class _Trial:
                 scheduler.preempt(draw.choice(scheduler.running))
                 seen.add("preempted")
             loop.step()
-            if self.fault and scheduler.running and (pages := scheduler.running[0].pages):
-                # Logits show a change in the last bits, and tokens need a gross one.
-                runner.cache.layers[0][1][pages[0]].mul_(1 + 2**-6 if self.exact else -1)
+            if self.fault and scheduler.running:
+                self._disturb(scheduler, scheduler.running[0])
             if len(scheduler.running) > 1:
                 seen.add("concurrent")
             if any((each.reused or 0) < each.cached < each.prompt_length for each in scheduler.running):
@@ -159,10 +165,21 @@ class _Trial:
             unfinished = len(arriving) + len(scheduler.running) + len(scheduler.waiting)
             self.progress("comparing", self.findings.comparisons + len(copies) - unfinished, self.total)
         counters = scheduler.counters()
-        if not {"resumed": counters.prefix_hit_tokens, "drafted": counters.accepted_tokens}.get(way, way in seen):
+        accepted, rejected = counters.accepted_tokens, counters.drafted_tokens - counters.accepted_tokens
+        self.findings.accepted += accepted
+        self.findings.rejected += rejected
+        if not {"resumed": counters.prefix_hit_tokens, "drafted": accepted and rejected}.get(way, way in seen):
             self.findings.unexercised.append(way)
         for copy, original in copies.items():
             self._compare(way, copy, original)
+
+    def _disturb(self, scheduler: Scheduler, generation: Generation) -> None:
+        """Scale its cached values, or a hybrid's state. Logits show the last bits, and tokens need a gross change."""
+        cache, factor = self.runner.cache, 1 + 2**-6 if self.exact else -1
+        if scheduler.states is not None:
+            cache.states.layers[0][1][scheduler.states.slot_of(generation)].mul_(factor)
+        elif generation.pages:
+            cache.paged[0][1][generation.pages[0]].mul_(factor)
 
     def _copy(self, original: Generation, resumes: bool) -> Generation:
         """A resumed one may have part of the reply in its prompt, unless that would change what it asks for."""
