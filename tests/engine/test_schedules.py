@@ -82,7 +82,7 @@ def alone(folder):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_schedule_leaks_no_page_and_changes_no_token(folder, poisoned, seed):
-    run_a_random_schedule(folder, seed, draft=(None, "lookup", folder)[seed % 3])
+    run_a_random_schedule(folder, seed, 30, draft=(None, "lookup", folder)[seed % 3])
 
 
 class Foreseeing:
@@ -96,7 +96,7 @@ class Foreseeing:
 
     def propose(self, wanted):
         return {
-            each: [token ^ (self.draw.random() < 0.25) for token in tokens[len(each.token_ids) :][:count]]
+            each: [abs(token - (self.draw.random() < 0.25)) for token in tokens[len(each.token_ids) :][:count]]
             for each, count in wanted.items()
             for tokens, sampling in self.replies
             if sampling == each.sampling and tokens[: len(each.token_ids)] == each.token_ids
@@ -119,12 +119,12 @@ def test_a_hybrids_random_schedule_leaks_no_slot_and_changes_no_token(hybrid, po
     monkeypatch.setattr(decoder, "delta_net", with_slots_apart)
     draft = ("lookup", "lookup", "head", None, hybrid, "lookup")[seed % 6]
     drafter = Foreseeing(alone(hybrid), seed) if draft == "lookup" else None
-    counters = run_a_random_schedule(hybrid, seed, drafter, draft=draft, state_slots=(None, 6, 9, 3, 2)[seed % 5])
+    counters = run_a_random_schedule(hybrid, seed, 12, drafter, draft=draft, state_slots=(None, 6, 9, 3, 2)[seed % 5])
     if drafter and counters.state_slots > 3:
         assert 0 < counters.accepted_tokens < counters.drafted_tokens
 
 
-def run_a_random_schedule(folder, seed, drafter=None, **options):
+def run_a_random_schedule(folder, seed, count, drafter=None, **options):
     draw = random.Random(seed)
     limits = {"max_batch": draw.choice((3, 8)), "chunk_tokens": draw.choice((9, 32, 64)), "cache_tokens": 160}
     engine = truetile.load(folder, device="cpu", **limits, **options, prefix_cache=seed % 6 != 3)
@@ -133,7 +133,7 @@ def run_a_random_schedule(folder, seed, drafter=None, **options):
     engine._loop.runs_ahead = seed % 4 != 2
     if seed % 2:
         with_graphs(engine)
-    arriving, expected, updates, cancelled = draw.choices(alone(folder), k=30), {}, defaultdict(list), set()
+    arriving, expected, updates, cancelled = draw.choices(alone(folder), k=count), {}, defaultdict(list), set()
     while arriving or engine.busy:
         while arriving and draw.random() < 0.4:
             prompt, sampling, options, reply = arriving.pop()

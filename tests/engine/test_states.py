@@ -12,6 +12,7 @@ from truetile.engine.sampling import Sampling
 from truetile.errors import DeviceError, InputError
 from truetile.models.shapes import named_shape
 from truetile.ops.sample.api import sample
+from truetile.tools.verify.accuracy import all_logits
 
 pytestmark = pytest.mark.usefixtures("references")
 
@@ -46,6 +47,12 @@ def test_a_reused_slot_carries_nothing_over(load, poisoned):
     assert engine.generate([prompt], max_tokens=4, logprobs=0) == [first]
     logits = Session(engine._runner.decoder).logits(prompt + first.token_ids)[4:-1].log_softmax(1)
     assert scores(first) == pytest.approx(logits[range(4), first.token_ids].tolist(), abs=1e-4)
+
+
+def test_verify_scores_a_text_across_chunks(load):
+    runner, tokens = load(chunk_tokens=8)._runner, random_tokens(20)
+    torch.testing.assert_close(all_logits(runner, tokens), Session(runner.decoder).logits(tokens), atol=1e-4, rtol=0)
+    assert runner.cache.states.free == runner.cache.states.slots
 
 
 def test_a_prompt_resumes_from_the_last_snapshot_in_its_cached_pages(load):
