@@ -1,10 +1,12 @@
 """The steps that are rehearsed at load meet every plan that a later step can pick, on any chip."""
 
+import json
 import random
 from dataclasses import replace
 
 import pytest
 import torch
+from processes import output_of
 
 from truetile.arch import lookup
 from truetile.checkpoints.source import silent
@@ -41,6 +43,12 @@ def test_rehearsed_steps_span_every_size_of_step(limits):
     assert all(1 <= min(counts) <= max(counts) <= context and sum(counts) <= max_tokens for counts in shapes)
     assert runs(steps) <= runs(shapes)
     assert {ceil_power_of_two(sum(counts)) for counts in steps} <= {ceil_power_of_two(sum(each)) for each in shapes}
+
+
+def test_warming_up_launches_every_binary_in_few_steps():
+    warm, after = json.loads(output_of("-m", "warm_up"))
+    assert warm["compiled"] == warm["launched"] == after["compiled"] == after["launched"] > 20
+    assert warm["steps"] < 1.25 * after["steps"]  # each shape to find its kernels, and a few again to load them
 
 
 def packed_layers(layers):

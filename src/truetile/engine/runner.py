@@ -1,6 +1,6 @@
 """Runs steps on the device: decodes and short steps by replaying a graph, and everything else launch by launch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -86,32 +86,41 @@ class Runner:
         """Compile every kernel that a step can launch, and load each onto the GPU. The cache must not be in use."""
         from truetile.runtime.compiling import compiling_ahead
 
-        with compiling_ahead(partial(progress, "compiling kernels")):
-            self.rehearse()
-        self.rehearse()
+        met: set[Hashable] = set()
+        novel = []
+        with compiling_ahead(partial(progress, "compiling kernels"), met):
+            for step in self._rehearsals():
+                before = len(met)
+                step()
+                if len(met) > before:
+                    novel.append(step)
+        for step in novel:  # a kernel is loaded by its first launch
+            step()
 
     def rehearse(self) -> None:
-        """Run a step of every shape that could have a plan of its own, on page 0."""
-        decoder, sampling = self.decoder.abridged(), Sampling()
-        pages = (0,) * self.width
+        for step in self._rehearsals():
+            step()
+
+    def _rehearsals(self) -> Iterator[Callable[[], object]]:
+        """A step of every shape that could have a plan of its own, on page 0 and with no state."""
+        run = partial(self._rehearse, self.decoder.abridged())
+        one = Chunk([0], 0, (0,) * self.width, Sampling())
         for counts in step_shapes(self.max_batch, self.max_tokens, self.context):
-            self._rehearse(decoder, [Chunk([0] * count, 0, pages, sampling) for count in counts])
+            yield partial(run, [one._replace(token_ids=[0] * count) for count in counts])
+        for rows in _powers_of_two(self.max_rows):  # a scored prompt has more rows of logits than chunks
+            yield partial(run, [one], rows)
         for rows in _powers_of_two(self.max_batch):
-            if rows > 1 and decoder.config.recurrence is not None:
-                self._rehearse(decoder, [Chunk([0], 0, pages, sampling, drafted=row > 0) for row in range(rows)])
+            if rows > 1 and self.decoder.config.recurrence is not None:
+                yield partial(run, [one._replace(drafted=row > 0) for row in range(rows)])
             if self.head is not None:
-                self.head.guess([Chunk([0], 0, pages, sampling)] * rows)
-        chunks = [Chunk([0], 0, pages, sampling)]
+                yield partial(self.head.guess, [one] * rows)
+
+    def _rehearse(self, decoder: Decoder, chunks: Sequence[Chunk], rows: int = 0) -> None:
         self.inputs.send(chunks)
         batch, draws = self.inputs.views(chunks)
-        for rows in _powers_of_two(self.max_rows):  # a scored prompt has more rows of logits than chunks
-            logit_rows = torch.zeros(rows, dtype=torch.int32, device=self.device)
-            self._forward(decoder, replace(batch, logit_rows=logit_rows), draws)
-        self._wait()
-
-    def _rehearse(self, decoder: Decoder, chunks: Sequence[Chunk]) -> None:
-        self.inputs.send(chunks)
-        graph = self._unrecorded(decoder, self.inputs, *self.inputs.views(chunks))
+        if rows:
+            batch = replace(batch, logit_rows=torch.zeros(rows, dtype=torch.int32, device=self.device))
+        graph = self._unrecorded(decoder, self.inputs, batch, draws)
         graph.forward()
         if graph.absorb is not None:
             graph.absorb()

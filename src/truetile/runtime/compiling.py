@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -51,16 +51,22 @@ class Binary:
 
 
 @contextmanager
-def compiling_ahead(progress: Callable[[int, int], None] | None = None) -> Iterator[list[Binary]]:
+def compiling_ahead(
+    progress: Callable[[int, int], None] | None = None, met: set[Hashable] | None = None
+) -> Iterator[list[Binary]]:
     """Compile, in parallel, every kernel that the block would launch, and launch none.
 
     Outputs within the block hold garbage. `progress` gets (done, total), and the list fills when the block ends.
+    `met`, an empty set, grows at each launch that needs another binary than all before it.
     """
     binaries: list[Binary] = []
     pending: dict[int, Any] = {}
+    met = set() if met is None else met
 
     def submit(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if not INTERPRETING:
+        # Until the block ends, Triton 3.6 would hash the kernel's source and options anew at every launch.
+        if not INTERPRETING and (key := _binary_key(kernel, arguments, options)) not in met:
+            met.add(key)
             result = kernel.run(*arguments, warmup=True, **options)
             pending[id(result)] = result
 
@@ -75,6 +81,14 @@ def compiling_ahead(progress: Callable[[int, int], None] | None = None) -> Itera
             if progress is not None:
                 progress(done, len(mode.raw_futures))
     binaries += (Binary(result.result() if hasattr(result, "result") else result) for result in pending.values())
+
+
+def _binary_key(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Hashable:
+    """What Triton looks a launch's binary up by, from Triton's own binder."""
+    device = triton.runtime.driver.active.get_current_device()
+    named = {name: value for name, value in options.items() if name != "grid"}
+    _, specialisation, rest = kernel.device_caches[device][-1](*arguments, **named)
+    return id(kernel), device, tuple(specialisation), str(rest)
 
 
 @contextmanager
