@@ -177,6 +177,13 @@ def test_bad_input_is_one_line(bench, flags, cause):
     assert status != 0 and out == "" and err.splitlines()[-1].startswith("error: ") and cause in err.splitlines()[-1]
 
 
+@pytest.mark.parametrize("flags", ["-npl 3", "-npl 2 -d 16"])
+def test_too_few_state_slots_are_refused(bench, monkeypatch, flags):
+    monkeypatch.setitem(shapes.SHAPES, "hybrid", SETTINGS | HYBRID)
+    status, out, err = bench(f"-p 0 -n 2 --state-slots 2 {flags}", model="random:hybrid")
+    assert (status, out) == (1, "") and "--state-slots" in err.splitlines()[-1]
+
+
 @pytest.mark.parametrize(("name", "cause"), [("random:gpt", "qwen3-8b"), ("random:qwen3-8b:Q9", "Q4_K_M")])
 def test_an_unknown_shape_or_type_lists_the_known(bench, name, cause):
     status, _, err = bench("", model=name)

@@ -24,6 +24,8 @@ def expect_fit(engine: Engine, trials: Sequence[Trial]) -> None:
             raise InputError(
                 f"{trial.name} needs {trial.length:,} tokens and the context holds {engine.context:,}: shorten the test"
             )
+        if 0 < (slots := engine.counters().state_slots) < trial.streams:
+            raise InputError(f"{trial.streams} streams cannot run at once in {slots} state slots: raise --state-slots")
 
 
 def run_trial(engine: Engine, trial: Trial, repetition: int) -> Sample:
@@ -46,7 +48,8 @@ def run_trial(engine: Engine, trial: Trial, repetition: int) -> Sample:
 
     cached = trial.depth - trial.depth % engine.page_size
     if engine.counters().preemptions > preemptions or any(request.cached_tokens < cached for request in replies):
-        raise InputError(f"the cache cannot hold {trial.streams} of {trial.name}: raise --cache-tokens, or shorten it")
+        flags = "--cache-tokens or --state-slots" if engine.config.recurrence else "--cache-tokens"
+        raise InputError(f"the cache cannot hold {trial.streams} of {trial.name}: raise {flags}, or shorten it")
     return Sample(elapsed, [token for token_ids in replies.values() for token in token_ids])
 
 
