@@ -20,7 +20,10 @@ VERSION = 1
 # AMD's compiler would otherwise pick the matrix instruction and the operand packing from the tile, and both order sums.
 AMD_MATRIX_OPTIONS = {"matrix_instr_nonkdim": 16, "kpack": 1}
 
-DELTA_KEY_EPS = 1e-6  # under the root that makes the delta rule's queries and keys unit vectors
+# The delta rule takes one token at a time in fp32, in prefill as in decode. A sum over a head's key rows deals them out
+# to strands, a run at a time. Each strand is an ascending chain of FMAs, and the strands are added as neighbours.
+DELTA_STRANDS, DELTA_RUN = 8, 4
+DELTA_KEY_EPS = 1e-6  # under the root that makes its queries and keys unit vectors
 
 _SEGMENT_GRAIN = 256  # every depth step and every format's block divides it
 _SHORTEST_SEGMENT, _MOST_SEGMENTS = 512, 8

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from truetile.models.shapes import named_shape
+from truetile.ops.delta_net.plan import Layer
 from truetile.tools.bench import suites
 from truetile.tools.bench.results import OURS, Role
-from truetile.tools.bench.suites import decode, dense, linear, moe, paged, quantised, ragged, rope
+from truetile.tools.bench.suites import decode, delta_net, dense, linear, moe, paged, quantised, ragged, rope
 from truetile.tools.bench.workload import CHECKED, Inputs, Order
 
 CPU = torch.device("cpu")
@@ -20,6 +21,8 @@ TINY = [
     quantised.Quantised(48, 256, 3),
     moe.Layer(1, False, 4, 2, 64, 64),
     moe.Layer(5, True, 4, 2, 64, 64),
+    delta_net.Step(3, False, Layer(1, 2, 16, 16, 4)),
+    delta_net.Step(9, True, Layer(1, 2, 16, 16, 4)),
     paged.Paged("decode", (1, 1), (40, 17)),
     paged.Paged("mixed", (5, 1, 2), (21, 33, 16)),
     dense.Dense(64, 64, 2, 4, 2, 19, True),
@@ -88,7 +91,7 @@ def test_no_workload_is_dropped_and_no_target_is_met_without_results():
     assert groups == {
         **{"from table": 13, "from positions": 13, "linear": 25, "paged": 10},
         **{"head 64": 110, "head 128": 110, "head 192/128": 110, "head 256": 24},
-        **{"ragged": 6, "short queries": 8, "decode": 1},
+        **{"ragged": 6, "short queries": 8, "delta decode": 7, "delta prefill": 1, "decode": 1},
         **{f"packed, {rows} rows": 5 for rows in (1, 16, 64, 512, 4096)},
         **{"bf16 experts": 5, "4-bit experts": 5},
     }

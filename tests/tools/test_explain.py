@@ -26,6 +26,7 @@ from truetile.planning import PLANNERS
 from truetile.tools.explain import formats, model, report, text
 from truetile.tools.explain.call import parse
 from truetile.tools.explain.calls import CALLS, Attention, Embed, Linear, Moe, Norm, Rope, Sample
+from truetile.tools.explain.delta_net import DeltaNet
 from truetile.tools.named_models import load_named
 
 ROPE = "rope tokens=4096 q_heads=32 kv_heads=8 head_size=128"
@@ -81,6 +82,9 @@ def random_calls(draw):
             form |= {name: sometimes() for name in ("soft_cap", "alibi_slopes", "sinks")} | {"window": 64 * sometimes()}
         lengths = {"batch": size(3), "queries": size(12), "keys": size(12), "value_size": draw.choice([head, 128])}
         yield Attention(causal=draw.choice([None, True, False]), **form, **lengths, **heads, **typed)
+
+    layer = {"key_heads": kv_heads, "value_heads": 2 * kv_heads, "key_size": head, "value_size": size(8)}
+    yield DeltaNet(batch=size(3), queries=draw.choice([1, 5]), tiled_heads=sometimes(), **layer, **typed)
 
 
 def explained(calls):
@@ -224,6 +228,7 @@ sys.exit(any(cli.run(["explain", *words.split(), "--arch", "gfx1152"]) for words
         (ATTENTION.replace("=8", "=5"), "multiple of kv_heads"),
         (f"{ATTENTION} fp8=true", "page_size="),
         (f"{ATTENTION} page_size=16 bias=true", "dense batches"),
+        ("delta_net key_heads=2 value_heads=3 key_size=8", "multiple of key_heads"),
         ("matmul rows=1", "neither an op nor a model"),
         ("./absent", "check the path"),
         ("./absent rows=1", "[tokens=]"),

@@ -40,3 +40,16 @@ def halve_to(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
         if values.shape[1] > WIDTH:
             values = tl.sum(tl.reshape(values, (values.shape[0], 2, values.shape[1] // 2)), 1)
     return values
+
+
+@triton.jit
+def sum_neighbours(sums: tl.tensor) -> tl.tensor:
+    """Each row's sum, as a column, by adding neighbours until one is left.
+
+    The order is the same in any layout, and zeros on the right change nothing. Neighbours share a lane and then a
+    warp, so few values cross warps, where `halve_to` would send half of a long row through shared memory.
+    """
+    for _ in tl.static_range(16):
+        if sums.shape[1] > 1:
+            sums = tl.sum(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)), 2)
+    return sums

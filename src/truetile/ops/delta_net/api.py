@@ -2,11 +2,13 @@
 
 import torch
 
-from truetile.errors import InputError
+from truetile.errors import InputError, UnsupportedError
 from truetile.ops.delta_net import reference
 from truetile.ops.delta_net.call import Call, DeltaWeights
+from truetile.ops.delta_net.plan import LARGEST_HEAD, WIDEST_CONVOLUTION
 from truetile.ops.norm.api import check_eps
 from truetile.runtime.checks import FLOATS, INDICES, expect, expect_apart, expect_writable
+from truetile.runtime.device import arch_of
 
 __all__ = ["DeltaWeights", "delta_net"]
 
@@ -47,8 +49,14 @@ def delta_net(
     _check_indices(call)
     _check_written(call, out)
     check_eps(eps)
-    result = reference.delta_net(call)
-    return result if out is None else out.copy_(result)
+    arch = arch_of(qkv.device)
+    if arch is None:
+        result = reference.delta_net(call)
+    else:
+        from truetile.ops.delta_net import launcher
+
+        result = launcher.run(call, arch, out)
+    return result if out is None or out is result else out.copy_(result)
 
 
 def _check_shapes(call: Call) -> None:
@@ -58,6 +66,8 @@ def _check_shapes(call: Call) -> None:
     slots, value_heads, key_size, value_size = call.state.shape
     if 0 in call.state.shape[1:]:
         raise InputError(f"state must have at least one head, key and value, and has shape {tuple(call.state.shape)}")
+    if max(key_size, value_size) > LARGEST_HEAD:
+        raise UnsupportedError(f"state has heads of {key_size} x {value_size}: use sizes of at most {LARGEST_HEAD}")
     key_heads = call.key_heads
     if key_heads < 1 or channels != 2 * key_heads * key_size + value_heads * value_size or value_heads % key_heads:
         raise InputError(
@@ -73,8 +83,8 @@ def _check_shapes(call: Call) -> None:
     shapes = (channels, "width"), (value_heads,), (value_heads,), (value_size,)
     for name, weight, shape in zip(DeltaWeights._fields, call.weights, shapes, strict=True):
         expect(f"weights.{name}", weight, shape, torch.float32, device)
-    if (width := call.weights.convolution.shape[1]) == 0:
-        raise InputError("weights.convolution must have a width of at least 1, and has none")
+    if not 1 <= (width := call.weights.convolution.shape[1]) <= WIDEST_CONVOLUTION:
+        raise UnsupportedError(f"weights.convolution has a width of {width}: use 1 to {WIDEST_CONVOLUTION}")
     expect("history", call.history, (slots, width - 1, channels), dtype, device)
 
 
@@ -88,8 +98,13 @@ def _check_indices(call: Call) -> None:
 
 def _check_written(call: Call, out: torch.Tensor | None) -> None:
     inputs = {"qkv": call.qkv, "gate": call.gate, "step": call.step, "strength": call.strength}
-    expect_writable("history", call.history)
-    expect_writable("state", call.state)
+    for name, table in (("history", call.history), ("state", call.state)):
+        if table.numel() and not (
+            table[0].is_contiguous() and (len(table) == 1 or table.stride(0) >= table[0].numel())
+        ):
+            raise InputError(
+                f"each slot of {name} must be contiguous and apart from the next: pass a contiguous tensor"
+            )
     if out is not None:
         expect("out", out, call.gate.shape, call.gate.dtype, call.gate.device)
         expect_writable("out", out)

@@ -10,7 +10,7 @@ from truetile.arch import Arch
 from truetile.ops.norm.plan import Problem, planner
 from truetile.planning import ceil_div
 from truetile.runtime.launch import launch
-from truetile.runtime.primitives import await_inputs, on_amd
+from truetile.runtime.primitives import await_inputs, on_amd, sum_neighbours
 
 
 class Matrix(NamedTuple):
@@ -21,17 +21,9 @@ class Matrix(NamedTuple):
 
 @triton.jit
 def sum_squares(values: tl.tensor) -> tl.tensor:
-    """Each row's sum of squares, as a column, by adding neighbours until one is left.
-
-    The order is the same in any layout, and zeros on the right change nothing. Neighbours share a lane and then a
-    warp, so few values cross warps, where `halve_to` would send half of a long row through shared memory.
-    """
+    """Each row's sum of squares, as a column."""
     wide = values.to(tl.float32)
-    sums = wide * wide
-    for _ in tl.static_range(16):
-        if sums.shape[1] > 1:
-            sums = tl.sum(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)), 2)
-    return sums
+    return sum_neighbours(wide * wide)
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from truetile.ops.rope.spec import LARGEST_HEAD
 from truetile.ops.sample import plan as sample
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.tools.explain.call import Call, Question, choice, count
+from truetile.tools.explain.delta_net import DeltaNet
 from truetile.tools.explain.formats import DENSE, format_named
 
 
@@ -268,4 +269,4 @@ class Attention(Call):
             yield Question("merge", attention.merge_planner, traits.value_width)
 
 
-CALLS: dict[str, type[Call]] = {kind.op: kind for kind in (Attention, Embed, Linear, Moe, Norm, Rope, Sample)}
+CALLS: dict[str, type[Call]] = {kind.op: kind for kind in (Attention, DeltaNet, Embed, Linear, Moe, Norm, Rope, Sample)}

@@ -4,11 +4,13 @@ from typing import Any
 
 from truetile.arch import Arch
 from truetile.ops.attention import plan as attention
+from truetile.ops.delta_net.plan import Recurrence
 from truetile.ops.linear.tiles import MatmulPlan, Scheduled, Streamed, Unpacking
 from truetile.ops.moe.plan import Grouping
 from truetile.ops.rope import plan as rope
 from truetile.planning import Plan, ceil_div
 from truetile.tools.explain.call import Question
+from truetile.tools.explain.delta_net import recurrence_fault
 
 _UNDECIDED = "the rule has no ground to prefer it, and `truetile tune` times it"
 _KERNEL_FAULTS: dict[type, str] = {
@@ -109,5 +111,6 @@ _JUDGES: tuple[tuple[Any, Any], ...] = (
     (rope.Plan, _rope),
     (MatmulPlan | Unpacking, _matmul),
     (Grouping, _grouping),
+    (Recurrence, recurrence_fault),
     (attention.AttentionPlan, _attention),
 )

@@ -10,10 +10,12 @@ import truetile
 from truetile.planning import ceil_div
 from truetile.tools.bench.contest import Contest
 from truetile.tools.bench.results import OURS, Role
+from truetile.tools.bench.suites import delta_net
 from truetile.tools.bench.suites.quantised import packed_copies
 from truetile.tools.bench.workload import CHECKED, Call, Check, Contender, Inputs, Outputs
 from truetile.tools.explain import calls
 from truetile.tools.explain.call import Call as Described
+from truetile.tools.explain.delta_net import DeltaNet
 from truetile.tools.explain.formats import DENSE
 
 _WEIGHT_BYTES = 2**30  # of all the copies of one matrix: more than any cache holds
@@ -67,6 +69,8 @@ def _work(call: Described) -> tuple[int, int]:
             width = call.batch * (call.head_size + call.value_size)
             flops = 2 * width * call.q_heads * call.queries * call.keys
             elements = width * (call.q_heads * call.queries + call.kv_heads * call.keys)
+        case DeltaNet():
+            return delta_net.work(call.layer, call.batch, call.batch * call.queries)
         case calls.Rope():
             flops, elements = 0, 2 * call.tokens * (call.q_heads + 2 * call.kv_heads) * call.head_size
         case calls.Norm():
@@ -171,6 +175,12 @@ def _attention(call: calls.Attention, inputs: Inputs) -> Call:
     return lambda i: [op(q[i], k[i], v[i], out=out[i], **options)]
 
 
+def _delta_net(call: DeltaNet, inputs: Inputs) -> Call:
+    """It writes other slots than it reads, so that a repeat gives the same bits."""
+    made = delta_net.made_calls(inputs, call.layer, call.batch, call.queries, 2 * call.batch)
+    return lambda i: [truetile.delta_net(*made[i][:-2], tiled_heads=call.tiled_heads), made[i].state[call.batch :]]
+
+
 def _norm(call: calls.Norm, inputs: Inputs) -> Call:
     (x, residual), weight = (inputs.normal(call.rows, call.width) for _ in range(2)), inputs.normal(call.width)
     return lambda i: truetile.add_rms_norm(x[i], residual[i], weight[i], 1e-6)
@@ -191,6 +201,7 @@ def _sample(call: calls.Sample, inputs: Inputs) -> Call:
 
 _MAKERS: dict[str, Callable[[Any, Inputs], Call]] = {
     "attention": _attention,
+    "delta_net": _delta_net,
     "embed": _embed,
     "linear": _linear,
     "moe": _moe,

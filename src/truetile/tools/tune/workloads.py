@@ -14,6 +14,7 @@ _SUITES = {
     "linear": ("linear", "quantised"),
     "moe": ("moe",),
     "rope": ("rope",),
+    "delta_net": ("delta_net",),
     "attention": ("paged", "ragged", "dense"),
 }
 _WIDTHS, _VOCABULARIES = (2048, 4096), (128_256, 151_936)
@@ -22,7 +23,7 @@ _UNBENCHMARKED: dict[str, list[Call]] = {
     "embed": [Embed(tokens=tokens, hidden=width) for width in _WIDTHS for tokens in (1, 2048)],
     "sample": [Sample(rows=rows, vocabulary=size) for size in _VOCABULARIES for rows in (1, 64)],
 }
-OPS = ("linear", "moe", "rope", *_UNBENCHMARKED, "attention")  # the longest last
+OPS = ("linear", "moe", "rope", "delta_net", *_UNBENCHMARKED, "attention")  # the longest last
 
 _MOST_FLOPS = 4e12  # of one call. A longer one fills any chip, and would take a small one seconds for each plan
 _SHALLOW, _DEEP, _MOST_CACHED = 512, 16384, 2**18  # tokens of one sequence, and of all

@@ -10,7 +10,7 @@ from truetile.tools.bench.results import Row, Verdict
 if TYPE_CHECKING:
     from truetile.tools.bench.workload import Workload
 
-NAMES = ("rope", "linear", "quantised", "moe", "paged", "dense", "ragged", "decode")
+NAMES = ("rope", "linear", "quantised", "moe", "paged", "dense", "ragged", "delta_net", "decode")
 
 
 @dataclass(frozen=True)
