@@ -32,8 +32,8 @@ print(binaries[0].assembly)
 # All of Hopper, whose Gluon kernels nothing else compiles. On AMD, each op and the cases nearest to spilling.
 SUBSET = {
     "sm_90": "",
-    "gfx1151": "attention/paged-prefill-256 attention/paged-window embed linear/packed_split moe/one_token_packed "
-    "norm/residual rope/cache-qk sample/mixed",
+    "gfx1151": "attention/paged-prefill-256 attention/paged-window embed gate/heads linear/packed_split "
+    "moe/one_token_packed norm/residual rope/cache-qk sample/mixed",
     "gfx942": "attention/paged-decode-512 linear/prefill moe/routed norm/residual-three",
 }
 # The faults that docs/check.md lists as open.

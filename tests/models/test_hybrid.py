@@ -86,6 +86,7 @@ def test_the_named_shape_has_the_parameters_of_transformers_default():
     [
         ({"linear_num_key_heads": 4}, CheckpointError, "linear_num_key_heads must be a divisor"),
         ({"linear_conv_kernel_dim": 1}, CheckpointError, "linear_conv_kernel_dim"),
+        ({"linear_value_head_dim": 512}, CheckpointError, "linear_value_head_dim"),
         ({"partial_rotary_factor": 0.3}, CheckpointError, "partial_rotary_factor"),
         ({"partial_rotary_factor": 1e299}, CheckpointError, "partial_rotary_factor"),
         ({"layer_types": ["linear_attention"]}, CheckpointError, "layer_types"),

@@ -27,6 +27,7 @@ from truetile.tools.explain import formats, model, report, text
 from truetile.tools.explain.call import parse
 from truetile.tools.explain.calls import CALLS, Attention, Embed, Linear, Moe, Norm, Rope, Sample
 from truetile.tools.explain.delta_net import DeltaNet
+from truetile.tools.explain.gate import Gate
 from truetile.tools.named_models import load_named
 
 ROPE = "rope tokens=4096 q_heads=32 kv_heads=8 head_size=128"
@@ -85,6 +86,7 @@ def random_calls(draw):
 
     layer = {"key_heads": kv_heads, "value_heads": 2 * kv_heads, "key_size": head, "value_size": size(8)}
     yield DeltaNet(batch=size(3), queries=draw.choice([1, 5]), tiled_heads=sometimes(), **layer, **typed)
+    yield Gate(tokens=size(6), groups=kv_heads, width=size(12), shared=sometimes(), **typed)
 
 
 def explained(calls):
@@ -141,11 +143,23 @@ def _segmented_random(folder):
     return "random:small:Q4_K_M"
 
 
-@pytest.mark.parametrize("write", [_windowed, _mixed_gguf, _mlx_mixture, _segmented_random])
+def _hybrid_random(folder):
+    return "random:hybrid:Q4_K_M"
+
+
+@pytest.mark.parametrize("write", [_windowed, _mixed_gguf, _mlx_mixture, _segmented_random, _hybrid_random])
 def test_a_real_engine_plans_the_steps_that_are_explained(write, tmp_path, monkeypatch):
     sizes = {"num_attention_heads": 16, "num_key_value_heads": 1, "head_dim": 512, "hidden_size": 1024}
     small = sizes | {"model_type": "qwen3", "vocab_size": 64, "intermediate_size": 256, "num_hidden_layers": 2}
     monkeypatch.setitem(SHAPES, "small", small)
+    fewer = {
+        "vocab_size": 64,
+        "hidden_size": 256,
+        "num_experts": 8,
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+    }
+    monkeypatch.setitem(SHAPES, "hybrid", SHAPES["qwen3.6-35b-a3b"] | fewer | {"linear_value_head_dim": 16})
     monkeypatch.setattr(Packed, "fill", lambda self, split: self)
     path, arch, loaded = str(write(tmp_path)), CHIPS["gfx1151"], []
     launches_of(lambda: loaded.append(load_named(path, device="cpu", cache_tokens=640)), arch)

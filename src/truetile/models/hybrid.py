@@ -5,6 +5,7 @@ from typing import Any
 
 from truetile.errors import UnsupportedError
 from truetile.models.settings import Settings, count, flag, honour, malformed
+from truetile.ops.delta_net.plan import LARGEST_HEAD, WIDEST_CONVOLUTION
 
 DEFAULTS: dict[str, Any] = {
     "max_position_embeddings": 32768,
@@ -72,9 +73,9 @@ def recurrence(settings: Settings, layers: int) -> Recurrence:
         _recurrent_layers(settings, layers),
         key_heads,
         value_heads,
-        key_size=count(settings, "linear_key_head_dim", 128),
-        value_size=count(settings, "linear_value_head_dim", 128),
-        width=count(settings, "linear_conv_kernel_dim", 4, least=2),
+        key_size=count(settings, "linear_key_head_dim", 128, most=LARGEST_HEAD),
+        value_size=count(settings, "linear_value_head_dim", 128, most=LARGEST_HEAD),
+        width=count(settings, "linear_conv_kernel_dim", 4, least=2, most=WIDEST_CONVOLUTION),
         tiled_heads=flag(settings, "linear_tiled_heads"),
     )
 

@@ -19,6 +19,7 @@ from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.tools.explain.call import Call, Question, choice, count
 from truetile.tools.explain.delta_net import DeltaNet
 from truetile.tools.explain.formats import DENSE, format_named
+from truetile.tools.explain.gate import Gate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -269,4 +270,6 @@ class Attention(Call):
             yield Question("merge", attention.merge_planner, traits.value_width)
 
 
-CALLS: dict[str, type[Call]] = {kind.op: kind for kind in (Attention, DeltaNet, Embed, Linear, Moe, Norm, Rope, Sample)}
+CALLS: dict[str, type[Call]] = {
+    kind.op: kind for kind in (Attention, DeltaNet, Embed, Gate, Linear, Moe, Norm, Rope, Sample)
+}
