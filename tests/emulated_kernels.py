@@ -42,7 +42,7 @@ def running_sums(x, sums, total):
     index = tl.program_id(0) * 512 + tl.arange(0, 512)
     values = tl.load(x + index)
     tl.store(sums + index, tl.cumsum(values))
-    tl.atomic_add(total, tl.max(values))
+    tl.atomic_add(total, tl.max(values) + tl.num_programs(0))
 
 
 @triton.jit
@@ -78,7 +78,7 @@ def sums_are_exact():
     x = Draw(CPU).integers(2**20, 3, 512) - 2**19
     sums, total = torch.zeros_like(x), torch.zeros(1, dtype=torch.int32)
     start(running_sums, 3, x, sums, total)
-    return torch.equal(sums, x.cumsum(1)) and total.item() == x.amax(1).sum().item()
+    return torch.equal(sums, x.cumsum(1)) and total.item() == (x.amax(1) + 3).sum().item()
 
 
 def product_is_exact():

@@ -1,5 +1,6 @@
 """Starts a launch's waves as the hardware would."""
 
+import re
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _GANG_LANES = 8192  # enough to hide the cost of a call into NumPy, and few enough to stay in cache
 _OVERREAD = 16  # words: the compiler may widen a load of the last arguments
+_GRID_SIZE = re.compile(r"\.offset:\s+(\d+)\s+\.size:\s+4\s+\.value_kind:\s+hidden_block_count_x")  # the driver adds it
 
 
 def dispatch(packet: "Packet", arch: Arch, target: Target, in_step: bool) -> None:
@@ -37,6 +39,8 @@ def _run(packet: "Packet", program: Program, arch: Arch, target: Target, in_step
         raise EmulationError(f"takes {settings['kernarg_size']} bytes of arguments, and got {len(packet.arguments)}")
     arguments = np.full(settings["kernarg_size"] // 4 + _OVERREAD, POISON, np.uint32)
     arguments.view(np.uint8)[: len(packet.arguments)] = np.frombuffer(packet.arguments, np.uint8)
+    if found := _GRID_SIZE.search(packet.assembly):
+        arguments[int(found[1]) // 4] = packet.programs
     storages = [tensor.untyped_storage() for tensor in packet.tensors]
     spans = [(storage.data_ptr(), storage.nbytes()) for storage in storages]
     tensors = GlobalMemory([*spans, (arguments.ctypes.data, arguments.nbytes)])
