@@ -10,6 +10,8 @@ from functools import partial
 import pytest
 from planned_calls import launches_of, questions_of
 from processes import output_of
+from tiny_hybrids import MOE as HYBRID_MOE
+from tiny_hybrids import hybrid_gguf
 from tiny_models import write_tiny_model
 from tiny_quantised import MIXTURES, tiny_gguf, write_gguf, write_tiny_mlx
 
@@ -25,7 +27,7 @@ from truetile.models.shapes import SHAPES
 from truetile.planning import PLANNERS
 from truetile.tools.explain import formats, model, report, text
 from truetile.tools.explain.call import parse
-from truetile.tools.explain.calls import CALLS, Attention, Embed, Linear, Moe, Norm, Rope, Sample
+from truetile.tools.explain.calls import CALLS, Attention, Embed, Gate, Linear, Moe, Norm, Rope, Sample
 from truetile.tools.explain.delta_net import DeltaNet
 from truetile.tools.named_models import load_named
 
@@ -60,6 +62,7 @@ def random_calls(draw):
     heads = {"q_heads": kv_heads * draw.choice([1, 3, 8]), "kv_heads": kv_heads, "head_size": head}
     yield Rope(tokens=size(13), rotary_size=draw.choice([16, head]), cache=sometimes(), **heads, **typed)
     yield Norm(rows=size(6), width=size(15), **typed)
+    yield Gate(tokens=size(6), groups=size(2), width=size(12), shared=sometimes(), **typed)
     yield Embed(tokens=size(6), hidden=256 * size(4), format=format(), **typed)
     yield Sample(rows=size(4), vocabulary=size(18))
 
@@ -136,12 +139,16 @@ def _mlx_mixture(folder):
     return folder / "mlx"
 
 
+def _hybrid_gguf(folder):
+    return write_gguf(folder / "m.gguf", *hybrid_gguf(folder, **HYBRID_MOE))
+
+
 def _segmented_random(folder):
     """Q is wide enough to be one chain, and K and V are summed in segments, so Q is not joined to them."""
     return "random:small:Q4_K_M"
 
 
-@pytest.mark.parametrize("write", [_windowed, _mixed_gguf, _mlx_mixture, _segmented_random])
+@pytest.mark.parametrize("write", [_windowed, _mixed_gguf, _mlx_mixture, _hybrid_gguf, _segmented_random])
 def test_a_real_engine_plans_the_steps_that_are_explained(write, tmp_path, monkeypatch):
     sizes = {"num_attention_heads": 16, "num_key_value_heads": 1, "head_dim": 512, "hidden_size": 1024}
     small = sizes | {"model_type": "qwen3", "vocab_size": 64, "intermediate_size": 256, "num_hidden_layers": 2}

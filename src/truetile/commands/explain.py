@@ -17,7 +17,9 @@ Words = Annotated[
 def explain(
     subject: Annotated[
         str,
-        Argument(metavar="OP|MODEL", help="attention, delta_net, embed, linear, moe, norm, rope, sample, or a model."),
+        Argument(
+            metavar="OP|MODEL", help="attention, delta_net, embed, gate, linear, moe, norm, rope, sample, or a model."
+        ),
     ],
     words: Words = None,
     arch: Annotated[str | None, Option(help="A chip, such as gfx1151 or sm_90.", show_default="this GPU")] = None,

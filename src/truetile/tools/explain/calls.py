@@ -8,6 +8,7 @@ from truetile.errors import InputError
 from truetile.numerics import attention_numerics, packed_segment_depth
 from truetile.ops.attention import plan as attention
 from truetile.ops.embed import plan as embed
+from truetile.ops.gate import plan as gate
 from truetile.ops.linear import plan as linear
 from truetile.ops.linear import tiles
 from truetile.ops.moe import plan as moe
@@ -51,6 +52,19 @@ class Norm(Call):
 
     def questions(self, arch: Arch) -> Iterator[Question]:
         yield Question("norm", norm.planner, norm.Problem(self.width))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate(Call):
+    op = main_launch = "gate"
+
+    tokens: int = 1
+    groups: int = 1
+    width: int
+    shared: bool = False  # a shared expert's: one gate for each group, and a sum
+
+    def questions(self, arch: Arch) -> Iterator[Question]:
+        yield Question("gate", gate.planner, gate.Problem(self.width))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -269,4 +283,6 @@ class Attention(Call):
             yield Question("merge", attention.merge_planner, traits.value_width)
 
 
-CALLS: dict[str, type[Call]] = {kind.op: kind for kind in (Attention, DeltaNet, Embed, Linear, Moe, Norm, Rope, Sample)}
+CALLS: dict[str, type[Call]] = {
+    kind.op: kind for kind in (Attention, DeltaNet, Embed, Gate, Linear, Moe, Norm, Rope, Sample)
+}

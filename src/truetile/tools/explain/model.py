@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from truetile.arch import Arch
@@ -13,11 +14,14 @@ from truetile.models.config import ModelConfig, describe
 from truetile.models.parts import Part, Present, all_fields
 from truetile.numerics import attention_numerics, packed_segment_depth
 from truetile.tools.explain.call import ELEMENT_BYTES, Call, choice
-from truetile.tools.explain.calls import Attention, Embed, Linear, Moe, Norm, Rope, Sample
+from truetile.tools.explain.calls import Attention, Embed, Gate, Linear, Moe, Norm, Rope, Sample
+from truetile.tools.explain.delta_net import DeltaNet
 from truetile.tools.explain.formats import DENSE
 
 # The engine's defaults, whose own home needs torch. On a GPU, a short prefill is padded so that it can replay a graph.
 MAX_BATCH, CHUNK_TOKENS, GRAPHED_TOKENS = 64, 2048, (16, 32, 64, 128, 192, 256, 384, 512)
+
+_MLP = ("gate", "up", "down")
 
 # For each field of the weights, the format of each of its parts.
 Formats = Mapping[str, Sequence[str]]
@@ -41,23 +45,21 @@ class Model:
 
     def _calls(self, arch: Arch, sequences: int, queries: int, keys: int, rows: int) -> Iterator[tuple[str, Call]]:
         config, dtype = self.config, self.dtype
-        hidden, size = config.hidden, config.head_size
-        heads: dict[str, Any] = {"q_heads": config.q_heads, "kv_heads": config.kv_heads, "head_size": size}
-        paging: dict[str, Any] = {
-            "page_size": attention_numerics(arch, ELEMENT_BYTES[dtype], size, size, cached=True).key_tile,
-            "layout": "ragged" if queries > 1 else "bshd",
-            **{"batch": sequences, "queries": queries, "keys": keys},
-        }
+        hidden = config.hidden
         yield "embedding", Embed(dtype=dtype, tokens=rows, hidden=hidden, format=self.outer["embedding"][0])
         for index, (layer, window) in enumerate(zip(self.layers, config.windows, strict=True)):
             yield "norm", Norm(dtype=dtype, rows=rows, width=hidden)
-            for name, columns, format in self._projections(layer["qkv"]):
-                yield name, Linear(dtype=dtype, rows=rows, columns=columns, depth=hidden, format=format)
-            yield "rope and cache", Rope(dtype=dtype, tokens=rows, cache=True, **heads)
-            yield "attention", Attention(dtype=dtype, window=window or 0, **paging, **heads)
+            if (sizes := config.recurrence) is not None and index in sizes.layers:
+                yield from self._projections(("qkv", "z", "b", "a"), sizes.projections, layer["qkv"], rows)
+                shape = {name: value for name, value in asdict(sizes).items() if name != "layers"}
+                yield "delta net", DeltaNet(dtype=dtype, batch=sequences, queries=queries, **shape)
+                depth = sizes.value_heads * sizes.value_size
+            else:
+                yield from self._projections("qkv", config.projections, layer["qkv"], rows)
+                yield from self._attention(arch, window, sequences, queries, keys, rows)
+                depth = config.q_heads * config.head_size
             if index == config.layers - 1:  # from here on, only the rows whose logits are wanted
                 rows = sequences
-            depth = config.q_heads * size
             yield "output", Linear(dtype=dtype, rows=rows, columns=hidden, depth=depth, format=layer["output"][0])
             yield "norm", Norm(dtype=dtype, rows=rows, width=hidden)
             yield from self._mlp(layer, rows)
@@ -66,11 +68,27 @@ class Model:
         yield "head", Linear(dtype=dtype, rows=rows, columns=vocabulary, depth=hidden, format=head, float32_out=True)
         yield "sampling", Sample(rows=rows, vocabulary=vocabulary)
 
-    def _projections(self, formats: Sequence[str]) -> list[tuple[str, int, str]]:
-        """Q, K and V, joined as `side_by_side` joins them."""
+    def _attention(
+        self, arch: Arch, window: int | None, sequences: int, queries: int, keys: int, rows: int
+    ) -> Iterator[tuple[str, Call]]:
+        config, dtype, size = self.config, self.dtype, self.config.head_size
+        heads: dict[str, Any] = {"q_heads": config.q_heads, "kv_heads": config.kv_heads, "head_size": size}
+        paging: dict[str, Any] = {
+            "page_size": attention_numerics(arch, ELEMENT_BYTES[dtype], size, size, cached=True).key_tile,
+            "layout": "ragged" if queries > 1 else "bshd",
+            **{"batch": sequences, "queries": queries, "keys": keys},
+        }
+        yield "rope and cache", Rope(dtype=dtype, tokens=rows, rotary_size=config.rope.rotary_size, cache=True, **heads)
+        yield "attention", Attention(dtype=dtype, window=window or 0, **paging, **heads)
+        if config.gated_attention:
+            yield "attention's gate", Gate(dtype=dtype, tokens=rows, groups=config.q_heads, width=size)
+
+    def _projections(
+        self, parts: Sequence[str], widths: Sequence[int], formats: Sequence[str], rows: int
+    ) -> Iterator[tuple[str, Call]]:
+        """A layer's first products, joined as `side_by_side` joins them."""
         config, runs = self.config, list[tuple[str, int, str]]()
-        widths = (heads * config.head_size for heads in (config.q_heads, config.kv_heads, config.kv_heads))
-        for name, columns, format in zip("qkv", widths, formats, strict=True):
+        for name, columns, format in zip(parts, widths, formats, strict=True):
             if runs and runs[-1][2] == format:
                 names, before, _ = runs[-1]
                 segments = {packed_segment_depth(each, config.hidden) for each in (before, columns, before + columns)}
@@ -78,18 +96,28 @@ class Model:
                     runs[-1] = names + name, before + columns, format
                     continue
             runs.append((name, columns, format))
-        return runs
+        for name, columns, format in runs:
+            yield name, Linear(dtype=self.dtype, rows=rows, columns=columns, depth=config.hidden, format=format)
 
     def _mlp(self, layer: Formats, rows: int) -> Iterator[tuple[str, Call]]:
-        dtype, hidden, wide, mixture = self.dtype, self.config.hidden, self.config.intermediate, self.config.mixture
-        pair: dict[str, Any] = {"dtype": dtype, "format": layer["gate"][0], "up_format": layer["up"][0]}
+        dtype, hidden, mixture = self.dtype, self.config.hidden, self.config.mixture
         if mixture is None or "router" not in layer:
-            yield "gate and up", Linear(rows=rows, columns=wide, depth=hidden, paired=True, **pair)
-            yield "down", Linear(dtype=dtype, rows=rows, columns=hidden, depth=wide, format=layer["down"][0])
+            yield from self._dense_mlp("", [layer[name][0] for name in _MLP], self.config.intermediate, rows)
             return
-        pair |= {"down_format": layer["down"][0], "router_format": layer["router"][0]}
-        pair |= {"experts": mixture.experts, "top_k": mixture.top_k, "intermediate": mixture.intermediate}
-        yield "experts", Moe(tokens=rows, hidden=hidden, **pair)
+        keys = {"format": "gate", "up_format": "up", "down_format": "down", "router_format": "router"}
+        described: dict[str, Any] = {key: layer[name][0] for key, name in keys.items()}
+        described |= {"experts": mixture.experts, "top_k": mixture.top_k, "intermediate": mixture.intermediate}
+        yield "experts", Moe(dtype=dtype, tokens=rows, hidden=hidden, **described)
+        if mixture.shared:
+            yield from self._dense_mlp("shared ", [layer[f"shared_{name}"][0] for name in _MLP], mixture.shared, rows)
+            router = layer["shared_router"][0]
+            yield "shared router", Linear(dtype=dtype, rows=rows, columns=1, depth=hidden, format=router)
+            yield "shared expert's gate", Gate(dtype=dtype, tokens=rows, width=hidden, shared=True)
+
+    def _dense_mlp(self, kind: str, formats: Sequence[str], wide: int, rows: int) -> Iterator[tuple[str, Call]]:
+        (gate, up, down), hidden, product = formats, self.config.hidden, partial(Linear, dtype=self.dtype, rows=rows)
+        yield f"{kind}gate and up", product(columns=wide, depth=hidden, paired=True, format=gate, up_format=up)
+        yield f"{kind}down", product(columns=hidden, depth=wide, format=down)
 
 
 def read_model(model: str, dtype: str = "", progress: Progress = silent) -> Model:
@@ -124,7 +152,7 @@ def _random(model: str) -> tuple[ModelConfig, list[Formats]]:
     config, quantisation = random_shape(model)
 
     def drawn(field: str, part: Part) -> str:
-        if quantisation is None or field == "router":
+        if quantisation is None or field.endswith("router"):
             return DENSE
         return packed_type(config, quantisation, part.name).lower().replace("mlx", "affine")
 

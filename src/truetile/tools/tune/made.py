@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import truetile
+from truetile.ops.gate.api import sigmoid_gate
 from truetile.planning import ceil_div
 from truetile.tools.bench.contest import Contest
 from truetile.tools.bench.results import OURS, Role
@@ -75,6 +76,8 @@ def _work(call: Described) -> tuple[int, int]:
             flops, elements = 0, 2 * call.tokens * (call.q_heads + 2 * call.kv_heads) * call.head_size
         case calls.Norm():
             flops, elements = 0, 4 * call.rows * call.width
+        case calls.Gate():
+            flops, elements = 0, 3 * call.tokens * call.groups * call.width
         case calls.Embed():
             flops, elements = 0, 2 * call.tokens * call.hidden
         case calls.Sample():
@@ -186,6 +189,14 @@ def _norm(call: calls.Norm, inputs: Inputs) -> Call:
     return lambda i: truetile.add_rms_norm(x[i], residual[i], weight[i], 1e-6)
 
 
+def _gate(call: calls.Gate, inputs: Inputs) -> Call:
+    x, other = (inputs.normal(call.tokens, call.groups, call.width) for _ in range(2))
+    if not call.shared:
+        return lambda i: [sigmoid_gate(x[i], other[i])]
+    gate = inputs.normal(call.tokens, call.groups, 1)
+    return lambda i: [sigmoid_gate(x[i], gate[i], other[i])]
+
+
 def _embed(call: calls.Embed, inputs: Inputs) -> Call:
     tables = _matrices(inputs, call.format, _TABLE_ROWS, call.hidden)
     token_ids = inputs.integers([token * 389 % _TABLE_ROWS for token in range(call.tokens)])
@@ -203,6 +214,7 @@ _MAKERS: dict[str, Callable[[Any, Inputs], Call]] = {
     "attention": _attention,
     "delta_net": _delta_net,
     "embed": _embed,
+    "gate": _gate,
     "linear": _linear,
     "moe": _moe,
     "norm": _norm,

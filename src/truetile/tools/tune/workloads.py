@@ -6,7 +6,7 @@ from truetile.arch import Arch
 from truetile.tools.bench import suites
 from truetile.tools.bench.contest import Contest
 from truetile.tools.explain.call import Call
-from truetile.tools.explain.calls import Embed, Norm, Sample
+from truetile.tools.explain.calls import Embed, Gate, Norm, Sample
 from truetile.tools.explain.model import CHUNK_TOKENS, MAX_BATCH, Model
 from truetile.tools.tune.made import Made
 
@@ -20,6 +20,7 @@ _SUITES = {
 _WIDTHS, _VOCABULARIES = (2048, 4096), (128_256, 151_936)
 _UNBENCHMARKED: dict[str, list[Call]] = {
     "norm": [Norm(rows=rows, width=width) for width in _WIDTHS for rows in (1, 64, 2048)],
+    "gate": [Gate(tokens=tokens, groups=16, width=256) for tokens in (1, 2048)],
     "embed": [Embed(tokens=tokens, hidden=width) for width in _WIDTHS for tokens in (1, 2048)],
     "sample": [Sample(rows=rows, vocabulary=size) for size in _VOCABULARIES for rows in (1, 64)],
 }
