@@ -7,9 +7,10 @@ from processes import output_of
 import truetile
 from truetile.arch import CHIPS
 from truetile.errors import TruetileError
-from truetile.ops.case import Draw, relative_error, same_bits
+from truetile.ops.case import Draw, Trial, relative_error, same_bits
 from truetile.ops.delta_net import plan
 from truetile.ops.delta_net.cases import drawn, exact_outputs_of, outputs_of, rows_of
+from truetile.ops.registry import under_each_plan
 from truetile.runtime.compiling import watching_compiles
 
 SMALL, CPU = plan.Layer(1, 2, 5, 3, 4), torch.device("cpu")
@@ -192,6 +193,9 @@ def test_the_35b_layer_keeps_its_bits_from_a_prefill_to_a_replayed_decode(device
     expected = outputs_of(whole)
     for result, exact, tolerance in zip(expected, exact_outputs_of(whole), (5e-3, 0, 1e-5), strict=True):
         assert relative_error(result, exact) <= tolerance
+
+    for other, outputs in under_each_plan(Trial(lambda: outputs_of(whole), list, 0)):
+        assert all(map(same_bits, outputs, expected)), other
 
     by_row = ("qkv", "gate", "step", "strength")
     step = whole._replace(write_slots=whole.read_slots, query_starts=None)

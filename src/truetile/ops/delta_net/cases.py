@@ -11,6 +11,7 @@ from truetile.ops.delta_net import reference
 from truetile.ops.delta_net.api import delta_net
 from truetile.ops.delta_net.call import Call, DeltaWeights
 from truetile.ops.delta_net.plan import Layer
+from truetile.runtime.device import INTERPRETING
 
 
 def drawn(
@@ -63,27 +64,34 @@ def rows_of(call: Call, rows: slice) -> Call:
     return call._replace(**{name: getattr(call, name)[rows] for name in by_row})
 
 
-def _trial(
-    layer: Layer,
-    dtype: torch.dtype,
-    reads: Sequence[int],
-    writes: Sequence[int],
-    lengths: Sequence[int] | None,
-    device: torch.device,
-) -> Trial:
-    """The first sequence has one token, so that it can also be decoded alone."""
-    call = drawn(Draw(device), layer, dtype, 4, reads, writes, lengths)
+def _trial(call: Call, part: Part | None) -> Trial:
+    return Trial(partial(outputs_of, call), partial(exact_outputs_of, call), TOLERANCE[call.qkv.dtype], part)
+
+
+def _decode(device: torch.device) -> Trial:
+    return _trial(drawn(Draw(device), Layer(1, 1, 128, 128, 4), torch.bfloat16, 2, [1], [1], None), None)
+
+
+def _prefill(device: torch.device) -> Trial:
+    """The interpreter has no time for a sequence of several tiles, nor for the staged kernel's whole blocks."""
+    length = 2 if INTERPRETING else 70
+    writes = [2, *[-1] * (length - 1), 1, -1]
+    call = drawn(Draw(device), Layer(1, 1, 128, 32, 4), torch.bfloat16, 3, [2, 1], writes, [1, length])
+    alone = rows_of(call, slice(1, None))._replace(
+        read_slots=call.read_slots[1:], query_starts=torch.tensor([0, length], dtype=torch.int32, device=device)
+    )
+    return _trial(call, Part(lambda: outputs_of(alone)[:1], slice(1, None)))
+
+
+def _drafts(device: torch.device) -> Trial:
+    """The first token is also decoded alone, by other kernels."""
+    call = drawn(Draw(device), Layer(2, 4, 20, 6, 3, True), torch.float32, 3, [1, 0, 9], [1, 2, 3], [2, 0, 1])
     alone = rows_of(call, slice(1))._replace(read_slots=call.read_slots[:1], query_starts=None)
-    part = Part(lambda: outputs_of(alone)[:1], slice(1))
-    return Trial(partial(outputs_of, call), partial(exact_outputs_of, call), TOLERANCE[dtype], part)
+    return _trial(call, Part(lambda: outputs_of(alone)[:1], slice(1)))
 
 
 CASES = [
-    Case("decode-128-bf16", partial(_trial, Layer(1, 1, 128, 128, 4), torch.bfloat16, [2], [2], None)),
-    Case("prefill-128-bf16", partial(_trial, Layer(1, 1, 128, 32, 4), torch.bfloat16, [2, 1], [2, -1, 1, -1], [1, 2])),
-    Case(
-        "drafts-odd-fp32",
-        partial(_trial, Layer(2, 4, 20, 6, 3, True), torch.float32, [9, 0, 1], [-1, 1, 3, 0], [1, 0, 2]),
-        aligned=False,
-    ),
+    Case("decode-128-bf16", _decode),
+    Case("prefill-128-bf16", _prefill),
+    Case("drafts-odd-fp32", _drafts, aligned=False),
 ]
