@@ -1,6 +1,5 @@
 """Qwen3.5's decoder against transformers, and what its config may not say."""
 
-import json
 import shutil
 
 import pytest
@@ -9,7 +8,7 @@ from bare_decoder import Session, load_decoder
 from safetensors import safe_open
 from tiny_models import HYBRID, HYBRID_MOE, PREDICTING, SETTINGS, random_tokens, write_tiny_model
 
-from truetile.checkpoints.locate import open_checkpoint
+import truetile
 from truetile.errors import CheckpointError, InputError, UnsupportedError
 from truetile.models.config import describe
 from truetile.models.shapes import named_shape
@@ -35,10 +34,9 @@ def assert_as_in_transformers(folder, peer):
     session = Session(load_decoder(folder))
     ours = torch.cat([session.logits(PROMPT[start:end]) for start, end in ((0, 2), (2, 3), (3, 70))])
     torch.testing.assert_close(ours, logits, atol=5e-5, rtol=0)
-    drawn = [ours[-1].argmax().item()]
-    while len(drawn) < 8:
-        drawn.append(session.logits(drawn[-1:])[0].argmax().item())
-    assert drawn == tokens
+    engine = truetile.load(folder, device="cpu", chunk_tokens=32)
+    assert engine.generate([PROMPT, PROMPT[:9]], max_tokens=8)[0].token_ids == tokens
+    return engine
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -63,16 +61,13 @@ def test_the_text_of_a_multimodal_checkpoint_with_experts_one_by_one(tmp_path):
     peer.save_pretrained(folder)
     names = safe_open(folder / "model.safetensors", "pt").keys()
     assert "model.language_model.layers.2.mlp.experts.4.up_proj.weight" in names
-    assert_as_in_transformers(folder, peer)
-
     (folder / "generation_config.json").unlink()
     shutil.copy(tmp_path / "text" / "tokenizer.json", folder)
-    assert open_checkpoint(folder).tokenizer().stop_tokens == {SETTINGS["eos_token_id"]}
-    config = describe(json.loads((folder / "config.json").read_text()))
-    config.expect_text("prompt", PROMPT)
+    engine = assert_as_in_transformers(folder, peer)
+    assert engine.tokenizer.stop_tokens == {SETTINGS["eos_token_id"]}
     for token, medium in ((261, "image"), (262, "video")):
-        with pytest.raises(InputError, match=f"prompt holds the {medium} token {token}"):
-            config.expect_text("prompt", [*PROMPT, token])
+        with pytest.raises(InputError, match=f"holds the {medium} token {token}"):
+            engine.generate([[*PROMPT, token]])
 
 
 def test_the_named_shape_has_the_parameters_of_transformers_default():

@@ -8,6 +8,7 @@ from truetile.errors import InputError
 from truetile.numerics import attention_numerics, packed_segment_depth
 from truetile.ops.attention import plan as attention
 from truetile.ops.embed import plan as embed
+from truetile.ops.gate import plan as gate
 from truetile.ops.linear import plan as linear
 from truetile.ops.linear import tiles
 from truetile.ops.moe import plan as moe
@@ -19,7 +20,6 @@ from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.tools.explain.call import Call, Question, choice, count
 from truetile.tools.explain.delta_net import DeltaNet
 from truetile.tools.explain.formats import DENSE, format_named
-from truetile.tools.explain.gate import Gate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +52,19 @@ class Norm(Call):
 
     def questions(self, arch: Arch) -> Iterator[Question]:
         yield Question("norm", norm.planner, norm.Problem(self.width))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate(Call):
+    op = main_launch = "gate"
+
+    tokens: int = 1
+    groups: int = 1
+    width: int
+    shared: bool = False  # a shared expert's: one gate for each group, and a sum
+
+    def questions(self, arch: Arch) -> Iterator[Question]:
+        yield Question("gate", gate.planner, gate.Problem(self.width))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -11,19 +11,17 @@ from truetile.checkpoints.folder import read_json
 from truetile.checkpoints.locate import locate, open_located
 from truetile.checkpoints.source import Progress, silent
 from truetile.models.config import ModelConfig, describe
-from truetile.models.hybrid import Recurrence
 from truetile.models.parts import Part, Present, all_fields
 from truetile.numerics import attention_numerics, packed_segment_depth
 from truetile.tools.explain.call import ELEMENT_BYTES, Call, choice
-from truetile.tools.explain.calls import Attention, Embed, Linear, Moe, Norm, Rope, Sample
+from truetile.tools.explain.calls import Attention, Embed, Gate, Linear, Moe, Norm, Rope, Sample
 from truetile.tools.explain.delta_net import DeltaNet
 from truetile.tools.explain.formats import DENSE
-from truetile.tools.explain.gate import Gate
 
 # The engine's defaults, whose own home needs torch. On a GPU, a short prefill is padded so that it can replay a graph.
 MAX_BATCH, CHUNK_TOKENS, GRAPHED_TOKENS = 64, 2048, (16, 32, 64, 128, 192, 256, 384, 512)
 
-_ROLES = ("gate", "up", "down")
+_MLP = ("gate", "up", "down")
 
 # For each field of the weights, the format of each of its parts.
 Formats = Mapping[str, Sequence[str]]
@@ -46,17 +44,19 @@ class Model:
         return Counter(self._calls(arch, sequences, queries, keys, tokens))
 
     def _calls(self, arch: Arch, sequences: int, queries: int, keys: int, rows: int) -> Iterator[tuple[str, Call]]:
-        config, dtype, hidden = self.config, self.dtype, self.config.hidden
+        config, dtype = self.config, self.dtype
+        hidden = config.hidden
         yield "embedding", Embed(dtype=dtype, tokens=rows, hidden=hidden, format=self.outer["embedding"][0])
         for index, (layer, window) in enumerate(zip(self.layers, config.windows, strict=True)):
             yield "norm", Norm(dtype=dtype, rows=rows, width=hidden)
             if (sizes := config.recurrence) is not None and index in sizes.layers:
                 yield from self._projections(("qkv", "z", "b", "a"), sizes.projections, layer["qkv"], rows)
-                yield "delta net", self._delta_net(sizes, sequences, queries)
+                shape = {name: value for name, value in asdict(sizes).items() if name != "layers"}
+                yield "delta net", DeltaNet(dtype=dtype, batch=sequences, queries=queries, **shape)
                 depth = sizes.value_heads * sizes.value_size
             else:
                 yield from self._projections("qkv", config.projections, layer["qkv"], rows)
-                yield from self._attention(arch, window, rows, batch=sequences, queries=queries, keys=keys)
+                yield from self._attention(arch, window, sequences, queries, keys, rows)
                 depth = config.q_heads * config.head_size
             if index == config.layers - 1:  # from here on, only the rows whose logits are wanted
                 rows = sequences
@@ -68,27 +68,25 @@ class Model:
         yield "head", Linear(dtype=dtype, rows=rows, columns=vocabulary, depth=hidden, format=head, float32_out=True)
         yield "sampling", Sample(rows=rows, vocabulary=vocabulary)
 
-    def _attention(self, arch: Arch, window: int | None, rows: int, **lengths: Any) -> Iterator[tuple[str, Call]]:
+    def _attention(
+        self, arch: Arch, window: int | None, sequences: int, queries: int, keys: int, rows: int
+    ) -> Iterator[tuple[str, Call]]:
         config, dtype, size = self.config, self.dtype, self.config.head_size
         heads: dict[str, Any] = {"q_heads": config.q_heads, "kv_heads": config.kv_heads, "head_size": size}
         paging: dict[str, Any] = {
             "page_size": attention_numerics(arch, ELEMENT_BYTES[dtype], size, size, cached=True).key_tile,
-            "layout": "ragged" if lengths["queries"] > 1 else "bshd",
+            "layout": "ragged" if queries > 1 else "bshd",
+            **{"batch": sequences, "queries": queries, "keys": keys},
         }
         yield "rope and cache", Rope(dtype=dtype, tokens=rows, rotary_size=config.rope.rotary_size, cache=True, **heads)
-        yield "attention", Attention(dtype=dtype, window=window or 0, **paging, **lengths, **heads)
+        yield "attention", Attention(dtype=dtype, window=window or 0, **paging, **heads)
         if config.gated_attention:
             yield "attention's gate", Gate(dtype=dtype, tokens=rows, groups=config.q_heads, width=size)
-
-    def _delta_net(self, sizes: Recurrence, sequences: int, queries: int) -> Call:
-        names = ("key_heads", "value_heads", "key_size", "value_size", "width", "tiled_heads")
-        layer = {name: getattr(sizes, name) for name in names}
-        return DeltaNet(dtype=self.dtype, batch=sequences, queries=queries, **layer)
 
     def _projections(
         self, parts: Sequence[str], widths: Sequence[int], formats: Sequence[str], rows: int
     ) -> Iterator[tuple[str, Call]]:
-        """What a layer makes of its input, joined as `side_by_side` joins it."""
+        """A layer's first products, joined as `side_by_side` joins them."""
         config, runs = self.config, list[tuple[str, int, str]]()
         for name, columns, format in zip(parts, widths, formats, strict=True):
             if runs and runs[-1][2] == format:
@@ -104,23 +102,22 @@ class Model:
     def _mlp(self, layer: Formats, rows: int) -> Iterator[tuple[str, Call]]:
         dtype, hidden, mixture = self.dtype, self.config.hidden, self.config.mixture
         if mixture is None or "router" not in layer:
-            yield from self._dense("", [layer[role][0] for role in _ROLES], self.config.intermediate, rows)
+            yield from self._dense_mlp("", [layer[name][0] for name in _MLP], self.config.intermediate, rows)
             return
-        pair: dict[str, Any] = {"dtype": dtype, "format": layer["gate"][0], "up_format": layer["up"][0]}
-        pair |= {"down_format": layer["down"][0], "router_format": layer["router"][0]}
-        pair |= {"experts": mixture.experts, "top_k": mixture.top_k, "intermediate": mixture.intermediate}
-        yield "experts", Moe(tokens=rows, hidden=hidden, **pair)
+        keys = {"format": "gate", "up_format": "up", "down_format": "down", "router_format": "router"}
+        described: dict[str, Any] = {key: layer[name][0] for key, name in keys.items()}
+        described |= {"experts": mixture.experts, "top_k": mixture.top_k, "intermediate": mixture.intermediate}
+        yield "experts", Moe(dtype=dtype, tokens=rows, hidden=hidden, **described)
         if mixture.shared:
-            yield from self._dense("shared ", [layer[f"shared_{role}"][0] for role in _ROLES], mixture.shared, rows)
-            format = layer["shared_router"][0]
-            yield "shared router", Linear(dtype=dtype, rows=rows, columns=1, depth=hidden, format=format)
+            yield from self._dense_mlp("shared ", [layer[f"shared_{name}"][0] for name in _MLP], mixture.shared, rows)
+            router = layer["shared_router"][0]
+            yield "shared router", Linear(dtype=dtype, rows=rows, columns=1, depth=hidden, format=router)
             yield "shared expert's gate", Gate(dtype=dtype, tokens=rows, width=hidden, shared=True)
 
-    def _dense(self, prefix: str, formats: Sequence[str], wide: int, rows: int) -> Iterator[tuple[str, Call]]:
-        (gate, up, down), hidden = formats, self.config.hidden
-        product = partial(Linear, dtype=self.dtype, rows=rows)
-        yield f"{prefix}gate and up", product(columns=wide, depth=hidden, paired=True, format=gate, up_format=up)
-        yield f"{prefix}down", product(columns=hidden, depth=wide, format=down)
+    def _dense_mlp(self, kind: str, formats: Sequence[str], wide: int, rows: int) -> Iterator[tuple[str, Call]]:
+        (gate, up, down), hidden, product = formats, self.config.hidden, partial(Linear, dtype=self.dtype, rows=rows)
+        yield f"{kind}gate and up", product(columns=wide, depth=hidden, paired=True, format=gate, up_format=up)
+        yield f"{kind}down", product(columns=hidden, depth=wide, format=down)
 
 
 def read_model(model: str, dtype: str = "", progress: Progress = silent) -> Model:

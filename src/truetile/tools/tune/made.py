@@ -18,7 +18,6 @@ from truetile.tools.explain import calls
 from truetile.tools.explain.call import Call as Described
 from truetile.tools.explain.delta_net import DeltaNet
 from truetile.tools.explain.formats import DENSE
-from truetile.tools.explain.gate import Gate
 
 _WEIGHT_BYTES = 2**30  # of all the copies of one matrix: more than any cache holds
 _TABLE_ROWS = 4096
@@ -77,7 +76,7 @@ def _work(call: Described) -> tuple[int, int]:
             flops, elements = 0, 2 * call.tokens * (call.q_heads + 2 * call.kv_heads) * call.head_size
         case calls.Norm():
             flops, elements = 0, 4 * call.rows * call.width
-        case Gate():
+        case calls.Gate():
             flops, elements = 0, 3 * call.tokens * call.groups * call.width
         case calls.Embed():
             flops, elements = 0, 2 * call.tokens * call.hidden
@@ -190,7 +189,7 @@ def _norm(call: calls.Norm, inputs: Inputs) -> Call:
     return lambda i: truetile.add_rms_norm(x[i], residual[i], weight[i], 1e-6)
 
 
-def _gate(call: Gate, inputs: Inputs) -> Call:
+def _gate(call: calls.Gate, inputs: Inputs) -> Call:
     x, other = (inputs.normal(call.tokens, call.groups, call.width) for _ in range(2))
     if not call.shared:
         return lambda i: [sigmoid_gate(x[i], other[i])]
