@@ -34,7 +34,7 @@ def test_chunks_snapshots_and_drafts_change_no_bit(tmp_path, device, monkeypatch
     runner.probe = _checksum(engine.config.vocabulary, device)
 
     def replies(engine, *lengths):
-        requests = [engine.submit(tokens[:length], max_tokens=len(prompt) + 4 - length) for length in lengths]
+        requests = [engine.submit(tokens[:length], max_tokens=len(prompt) + 5 - length) for length in lengths]
         while engine.busy:
             engine.step()
         return [request.generation for request in requests]
@@ -43,7 +43,7 @@ def test_chunks_snapshots_and_drafts_change_no_bit(tmp_path, device, monkeypatch
     (alone,) = replies(Engine(runner, None, Limits(prefix_cache=False)), len(prompt))
     tokens = alone.token_ids
     # One token is right and the next wrong, so the state goes back to the middle of the draft.
-    guess = {len(prompt) + 1: [tokens[-3], abs(tokens[-2] - 1)]}
+    guess = {len(prompt) + 2: [tokens[-3], abs(tokens[-2] - 1)]}
     engine._scheduler.drafting.drafter = SimpleNamespace(
         cost=0.0, propose=lambda wanted: {each: guess.get(len(each.token_ids), []) for each in wanted}
     )
@@ -51,7 +51,7 @@ def test_chunks_snapshots_and_drafts_change_no_bit(tmp_path, device, monkeypatch
     drafted, resumed = replies(engine, len(prompt), len(prompt) + 2)
     counters = engine.counters()
     assert (counters.drafted_tokens, counters.accepted_tokens, resumed.reused) == (2, 1, engine.page_size)
-    assert len(set(alone.probes)) == 4 and drafted.probes == alone.probes and resumed.probes == alone.probes[2:]
+    assert len(set(alone.probes)) == 5 and drafted.probes == alone.probes and resumed.probes == alone.probes[2:]
 
 
 @pytest.fixture(scope="module", params=[None, "head"])

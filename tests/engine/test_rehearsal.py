@@ -63,14 +63,19 @@ def packed_layers(layers):
         yield replace(layer, qkv=(packed("Q4_K", rows - 512, depth), packed(name, 512, depth)), down=down)
 
 
-@pytest.mark.parametrize(("chip", "sparse"), [("sm_90", False), ("gfx1151", False), ("sm_90", True)])
-def test_no_step_launches_a_kernel_with_constants_that_were_not_rehearsed(chip, sparse):
+@pytest.mark.parametrize(
+    ("chip", "kind"), [("sm_90", "dense"), ("gfx1151", "dense"), ("sm_90", "sparse"), ("sm_90", "hybrid")]
+)
+def test_no_step_launches_a_kernel_with_constants_that_were_not_rehearsed(chip, kind):
     launching = pytest.importorskip("truetile.runtime.launch")
     sizes = {"hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 4096, "max_position_embeddings": 4096}
     config = named_shape("qwen3-8b", num_hidden_layers=4, use_sliding_window=True, max_window_layers=2, **sizes)
-    if sparse:
+    if kind == "sparse":
         experts = {"num_experts": 24, "num_experts_per_tok": 3, "moe_intermediate_size": 256, "mlp_only_layers": [0]}
         config = named_shape("qwen3-30b-a3b", num_hidden_layers=4, **experts, **sizes)
+    if kind == "hybrid":
+        layers = {"num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 16}
+        config = named_shape("qwen3.6-35b-a3b", **layers, **sizes).with_predictor()
     launched = set()
 
     def note(kernel, arguments, options):
@@ -79,7 +84,7 @@ def test_no_step_launches_a_kernel_with_constants_that_were_not_rehearsed(chip, 
 
     def unwritten(config, dtype, device):
         weights = build_weights(config, lambda name, place: None, dtype, device)
-        return replace(weights, layers=tuple(packed_layers(weights.layers))) if sparse else weights
+        return replace(weights, layers=tuple(packed_layers(weights.layers))) if kind == "sparse" else weights
 
     token = launching.diverted.set(note)
     try:
@@ -95,6 +100,10 @@ def test_no_step_launches_a_kernel_with_constants_that_were_not_rehearsed(chip, 
             for rows in (1, 3, 17, 33, 100, 129, 256):
                 runner.run([Chunk([0] * rows, 7, pages, None, scored=[0] * rows)])
             runner.run([Chunk([0], 7, pages, Sampling(temperature=1.0, min_p=0.5))] * 3)
+            for rows in range(2, 17):
+                runner.run(chunks := [Chunk([0], 7, pages, Sampling(), drafted=row % 3 > 0) for row in range(rows)])
+                if runner.head is not None:
+                    runner.head.guess(chunks)
     finally:
         launching.diverted.reset(token)
     assert len(rehearsed) > 10 and launched == rehearsed

@@ -93,6 +93,14 @@ def test_slots_bound_how_many_sequences_run(load):
     assert (counters.running, counters.waiting, counters.free_state_slots) == (2, 1, 0)
 
 
+def test_a_snapshot_is_not_evicted_in_the_step_that_reads_it(load):
+    engine, prompt = load(state_slots=2), random_tokens(20)
+    reused(engine, prompt)
+    resumed, other = (engine.submit(each, max_tokens=1) for each in (prompt, [1]))
+    assert [[update.request for update in engine.step()] for _ in range(2)] == [[resumed], [other]]
+    assert resumed.cached_tokens == 16
+
+
 def test_states_share_the_caches_memory(monkeypatch):
     config = named_shape("qwen3.6-35b-a3b")
 
@@ -124,7 +132,9 @@ def test_the_head_drafts_what_it_predicts_from_the_whole_sequence(load, poisoned
 
     def noting(wanted):
         guesses = propose(wanted)
-        proposals.extend((each, each.length, each.ahead, guess[each.ahead :]) for each, guess in guesses.items())
+        for each, guess in guesses.items():
+            start = head._followed[head._rows[head._place(each.pages, each.length - 2)]].clone()
+            proposals.append((each, each.length, start, each.ahead, guess[each.ahead :]))
         return guesses
 
     head.propose = noting
@@ -132,10 +142,11 @@ def test_the_head_drafts_what_it_predicts_from_the_whole_sequence(load, poisoned
     options |= {"logit_bias": {7: 6}, "ignore_eos": True}
     assert engine.generate(prompts, **options) == load().generate(prompts, **options)
     assert 0 < engine.counters().accepted_tokens < engine.counters().drafted_tokens
-    assert any(len(guess) == 3 for *_, guess in proposals) and any(ahead for _, _, ahead, _ in proposals) == graphs
-    for generation, length, _, guess in proposals:
+    assert any(len(guess) == 3 for *_, guess in proposals) and any(ahead for *_, ahead, _ in proposals) == graphs
+    for generation, length, start, _, guess in proposals:
         session, tokens = Session(decoder), generation.token_ids[:length]
         chain = session.predict(tokens[1:], session.hidden(tokens[:-1]))[-1:]
+        torch.testing.assert_close(start, chain[0], atol=1e-3, rtol=0)
         for position, token in enumerate(guess, length):
             assert drawn(decoder.project(chain), generation.sampling, position) == token
             chain = session.predict([token], chain)
