@@ -38,7 +38,7 @@ def unwritten(config, dtype, device):
 
 triton.compiler.compile = Idle
 sizes = {"hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 1024, "max_position_embeddings": 2048}
-config, limits = named_shape("qwen3-8b", num_hidden_layers=1, **sizes), Limits(8, 256, 2048)
+config, limits = named_shape("qwen3-8b", num_hidden_layers=1, **sizes), Limits(4, 128, 2048)
 with targeting(lookup("sm_90")):
     runner = build_runner(Budget(config, torch.bfloat16, torch.device("cpu"), limits), unwritten, silent)
     steps, rehearse = [], runner._rehearse

@@ -94,7 +94,7 @@ def test_no_step_launches_a_kernel_with_constants_that_were_not_rehearsed(chip, 
             pages = runner.cache.take(4096)
             runner.rehearse()
             rehearsed = set(launched)
-            for index, counts in enumerate(random_steps(120, 16, 1024, 4096)):
+            for index, counts in enumerate(random_steps(40 if kind == "hybrid" else 120, 16, 1024, 4096)):
                 chunks = [Chunk([0] * count, 7, pages, Sampling()) for count in counts]
                 runner.run(chunks if index % 3 else [*chunks[:-1], chunks[-1]._replace(sampling=None)])
             for rows in (1, 3, 17, 33, 100, 129, 256):

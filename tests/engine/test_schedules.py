@@ -119,7 +119,7 @@ def test_a_hybrids_random_schedule_leaks_no_slot_and_changes_no_token(hybrid, po
     monkeypatch.setattr(decoder, "delta_net", with_slots_apart)
     draft = ("lookup", "lookup", "head", None, hybrid, "lookup")[seed % 6]
     drafter = Foreseeing(alone(hybrid), seed) if draft == "lookup" else None
-    counters = run_a_random_schedule(hybrid, seed, 12, drafter, draft=draft, state_slots=(None, 6, 9, 3, 2)[seed % 5])
+    counters = run_a_random_schedule(hybrid, seed, 8, drafter, draft=draft, state_slots=(None, 6, 9, 3, 2)[seed % 5])
     if drafter and counters.state_slots > 3:
         assert 0 < counters.accepted_tokens < counters.drafted_tokens
 

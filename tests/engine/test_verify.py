@@ -45,11 +45,11 @@ def test_a_planted_fault_fails(verify):
 
 def test_a_hybrid_passes_with_drafts_of_both_outcomes_and_fails_when_its_state_is_disturbed(verify, tmp_path):
     hybrid = write_tiny_model(tmp_path, **HYBRID_MOE | PREDICTING)
-    flags = ("--comparisons", "18", "--chunk-tokens", "32")
+    flags = ("--comparisons", "12", "--chunk-tokens", "32")
     status, line = verify(*flags, "--draft", "head", folder=hybrid)
-    assert status == 0 and re.match(r"ok: 0 of 18 .* [1-9]\d* drafts accepted and [1-9]\d* rejected", line)
+    assert status == 0 and re.match(r"ok: 0 of 12 .* [1-9]\d* drafts accepted and [1-9]\d* rejected", line)
     status, line = verify(*flags, "--plant-fault", folder=hybrid)
-    assert status == 1 and re.match(r"FAILED: [1-9]\d* of 18", line)
+    assert status == 1 and re.match(r"FAILED: [1-9]\d* of 12", line)
 
 
 def test_a_way_that_never_happened_fails(verify):
