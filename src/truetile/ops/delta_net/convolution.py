@@ -29,13 +29,14 @@ def opened(
 ) -> tuple[tl.tuple, tl.tuple]:
     """Each tap's weights, and the window of inputs before a row. Channels that are not inside hold zeros."""
     WIDTH: tl.constexpr = LAYER.width
-    window = ()
+    window: tl.tuple = ()
     for tap in tl.static_range(WIDTH - 1):
         window += (_load(inputs, row - (WIDTH - 1 - tap), channels, inside, LAYER).to(tl.float32),)
     places, wanted = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :], tl.trans(inside)
     if WIDTH < places.shape[1]:
         wanted &= places < WIDTH
-    weights, taps = columns_of(tl.load(convolution + tl.trans(channels) * WIDTH + places, wanted, 0.0)), ()
+    weights = columns_of(tl.load(convolution + tl.trans(channels) * WIDTH + places, wanted, 0.0))
+    taps: tl.tuple = ()
     for tap in tl.static_range(WIDTH):
         taps += (tl.trans(weights[tap]),)
     return taps, window
@@ -47,7 +48,8 @@ def slid(
 ) -> tuple[tl.tuple, tl.tensor]:
     """The window after a row, and that row's convolution after SiLU. It is one chain, from the oldest input on."""
     window += (tl.load(inputs.qkv + row * inputs.qkv_stride + channels, inside, 0.0).to(tl.float32),)
-    total, after = window[0] * taps[0], ()
+    total = window[0] * taps[0]
+    after: tl.tuple = ()
     for tap in tl.static_range(1, len(taps)):
         total = tl.fma(window[tap], taps[tap], total)
         after += (window[tap],)

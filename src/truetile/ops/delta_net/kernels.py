@@ -72,7 +72,7 @@ def recur(
     start, end = span_of(query_starts, sequence, tokens)
     if start < end:
         state = load_state(table, tl.load(read_slots + sequence), slots, tile, LAYER)
-        if PLAN.normed:
+        if norm is not None:
             row, flat = start.to(tl.int64), tl.arange(0, PLAN.columns)[None, :]
             inside = flat < LAYER.value_size
             factors, slot = norm_factors(norm, row, head, flat, inside, LAYER), tl.load(write_slots + row)
@@ -95,7 +95,8 @@ def _advance(
 ) -> tuple[tl.tuple, tl.tensor]:
     pair = mixed.pairs + (row * LAYER.key_heads + key_head_of(tile.head, LAYER)) * (2 * LAYER.key_width)
     pair += tile.strands * RUN
-    query, key = (), ()
+    query: tl.tuple = ()
+    key: tl.tuple = ()
     for link in tl.static_range(len(state)):
         query += (tl.load(pair + first_row(link)),)
         key += (tl.load(pair + (LAYER.key_width + first_row(link))),)

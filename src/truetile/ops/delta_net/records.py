@@ -77,12 +77,13 @@ def below(indices: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def columns_of(tile: tl.tensor) -> tuple[tl.tensor, ...]:
+def columns_of(tile: tl.tensor) -> tl.tuple:
     """Each column of a matrix, as a matrix of one column."""
-    parts = (tile,)
+    parts: tl.tuple = (tile,)
     for _ in tl.static_range(8):
         if parts[0].shape[1] > 1:
-            evens, odds = (), ()
+            evens: tl.tuple = ()
+            odds: tl.tuple = ()
             for index in tl.static_range(len(parts)):
                 even, odd = tl.split(tl.reshape(parts[index], (tile.shape[0], parts[0].shape[1] // 2, 2)))
                 evens, odds = evens + (even,), odds + (odd,)

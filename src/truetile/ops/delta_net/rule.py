@@ -49,7 +49,7 @@ def advance(
     """
     change = tl.fma(_total(keyed, key), -decay, value) * strength
     recalled = tl.fma(change, overlap, _total(chains(state, query), query) * decay)
-    after = ()
+    after: tl.tuple = ()
     for link in tl.static_range(len(state)):
         after += (tl.fma(key[link], change, state[link] * decay),)
     return after, recalled
@@ -88,7 +88,7 @@ def _real(tile: Tile, wanted: tl.tensor, LINK: tl.constexpr, LAYER: tl.constexpr
 @triton.jit
 def load_state(table: Rows, slot: tl.tensor, slots: tl.tensor, tile: Tile, LAYER: tl.constexpr) -> tl.tuple:
     first, wanted = _first_link(table, slot, tile, LAYER), tile.inside & is_slot(slot, slots)
-    state = ()
+    state: tl.tuple = ()
     for link in tl.static_range(tl.constexpr(LAYER.links)):
         state += (tl.load(first + first_row(link) * LAYER.value_size, _real(tile, wanted, link, LAYER), 0.0),)
     return state

@@ -59,7 +59,7 @@ def _along(axis: int, layout: gl.BlockedLayout) -> gl.SliceLayout:
 @gluon.constexpr_function
 def _strand_layout(size: int, warps: int, wave: int) -> gl.DistributedLinearLayout:
     """A row of runs, of which a lane has all that are its strand's."""
-    bits = [[2**bit] for bit in range(size.bit_length() - 1)]
+    bits = [[2**bit] for bit in range(size.bit_length() - 1)]  # two within a run, then three for the strand
     unused = (wave // STRANDS.value).bit_length() - 1
     return gl.DistributedLinearLayout(
         bits[:2] + bits[5:], [[0]] * unused + bits[2:5], [[0]] * (warps.bit_length() - 1), [], [size]
@@ -122,7 +122,7 @@ def recur_staged(
                 coming, named = _fetch(
                     mixed, write_slots, first + PLAN.staged, end, head, first_column, LAYER, PLAN, WAVE
                 )
-                target = recalled + first.to(gl.int64) * ROW + head * LAYER.value_size + columns
+                target = recalled + gl.cast(first, gl.int64) * ROW + head * LAYER.value_size + columns
                 keyed = chains(state, _vectors(staged, 0, LAYER, PLAN, WAVE)[1])
                 if (writes == 0) & (first + PLAN.staged <= end):
                     for turn in range(0, PLAN.staged, _UNROLLED):
@@ -192,7 +192,8 @@ def _vectors(
     pair = staged.pairs.index(token).load(_strand_layout(2 * LAYER.key_width, PLAN.warps, WAVE))
     pair = gl.permute(gl.reshape(pair, (2 * LINKS // RUN, STRANDS, RUN)), (1, 0, 2))
     links = columns_of(gl.reshape(pair, (STRANDS, 2 * LINKS)))
-    query, key = (), ()
+    query: gl.tuple = ()
+    key: gl.tuple = ()
     for link in gl.static_range(LINKS):
         query += (_spread(links[link], (2, 2, 2, 1), LAYOUT),)
         key += (_spread(links[LINKS + link], (2, 2, 2, 1), LAYOUT),)
