@@ -34,8 +34,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
-    drafting = load_named(given.model, draft=given.draft, max_batch=1, chunk_tokens=256, cache_tokens=4096)
-    plain = Engine(drafting._runner, drafting.tokenizer, Limits(max_batch=1, chunk_tokens=256))
+    sizes = {"max_batch": 1, "chunk_tokens": 256, "cache_tokens": 4096}
+    drafting = load_named(given.model, draft=given.draft, **sizes)
+    if given.draft == "head":  # which follows every step of its runner, and would slow the baseline
+        plain = load_named(given.model, **sizes)
+    else:
+        plain = Engine(drafting._runner, drafting.tokenizer, Limits(**sizes))
     texts = {"repeats": (PASSAGE * 3 + PASSAGE[:32], {}), "does not repeat": (PASSAGE, {"temperature": 1.0})}
     if drafting.tokenizer is None:
         texts = {"repeats": ([1], {"logit_bias": {7: 100}}), "does not repeat": ([1], {"temperature": 1.0})}

@@ -28,10 +28,9 @@ def main() -> None:
 
     def progress(stage: str, done: int, total: int) -> None:
         figures["host_peak_bytes"] = max(figures["host_peak_bytes"], private_bytes())
-        if stage == "loading weights":
-            figures["weights_seconds"] = time.perf_counter() - started
-            if torch.cuda.is_available() and done == total:
-                figures["gpu_peak_over_file"] = torch.cuda.max_memory_reserved() / figures["file_bytes"]
+        figures[f"{stage.split()[-1]}_seconds"] = time.perf_counter() - started  # until that stage's end
+        if stage == "loading weights" and torch.cuda.is_available() and done == total:
+            figures["gpu_peak_over_file"] = torch.cuda.max_memory_reserved() / figures["file_bytes"]
 
     started = time.perf_counter()
     engine = load(model, progress=progress)

@@ -12,6 +12,9 @@ from truetile.engine.sampling import Sampling
 from truetile.errors import DeviceError, InputError
 from truetile.models.shapes import named_shape
 from truetile.ops.sample.api import sample
+from truetile.server.bodies import CompletionBody
+from truetile.server.errors import ApiError
+from truetile.server.prompts import completion_choices
 from truetile.tools.verify.accuracy import all_logits
 
 pytestmark = pytest.mark.usefixtures("references")
@@ -177,4 +180,6 @@ def test_refusals(load, tmp_path):
         load(state_slots=1)
     with pytest.raises(InputError, match=r"^prompt 0 holds the image token 260"):
         load().generate([[1, 260]])
+    with pytest.raises(ApiError, match=r"^prompt holds the image token 260"):
+        completion_choices(load(), CompletionBody(prompt=[1, 260]))
     assert load(draft=dense, state_slots=4).counters().state_slots == 4

@@ -149,7 +149,7 @@ def test_random_quantised_models_stay_packed_and_finite(small_shapes, shape, kin
 
 def test_the_named_shapes_have_their_models_sizes():
     billions = {name: round(parameter_count(shapes.named_shape(name)) / 1e9, 2) for name in shapes.SHAPES}
-    assert billions == {"qwen3-0.6b": 0.6, "qwen3-8b": 8.19, "qwen3-30b-a3b": 30.53}
+    assert billions == {"qwen3-0.6b": 0.6, "qwen3-8b": 8.19, "qwen3-30b-a3b": 30.53, "qwen3.6-35b-a3b": 34.66}
 
 
 @pytest.mark.parametrize(

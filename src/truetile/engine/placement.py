@@ -182,7 +182,7 @@ class Budget:
         scores = (12 * rows + logprobs.SCRATCH_BYTES * min(rows, logprobs.ROWS_AT_ONCE)) * config.vocabulary
         if self.device.type == "cpu":
             return activations + 4 * logits + scores + self.decoded_bytes
-        logits *= 6 + len(self.limits.graphed_tokens)
+        logits *= 6 + len(self.limits.graphed_tokens) + 2 * (config.recurrence is not None)  # for drafted graphs
         return 2 * (activations + _SPLIT_WORKSPACE + self.decoded_bytes) + logits + scores + _GPU_CODE
 
     @property
