@@ -18,6 +18,7 @@ _HOMES = {
     "embed": "ops.embed.api",
     "gate_up": "ops.linear.api",
     "linear": "ops.linear.api",
+    "QuantisedLinear": "ops.linear.module",
     "moe": "ops.moe.api",
     "moe_experts": "ops.moe.api",
     "rms_norm": "ops.norm.api",

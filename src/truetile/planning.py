@@ -39,9 +39,10 @@ PlanT = TypeVar("PlanT", bound=Plan)
 
 # Gets the op's name, the problem, the plan that the rule picked and all legal plans, and returns the one to run.
 Chooser = Callable[[str, Any, Any, Sequence[Any]], Any]
-_chooser: ContextVar[Chooser | None] = ContextVar("chooser", default=None)
+chooser: ContextVar[Chooser | None] = ContextVar("chooser", default=None)
 
 PLANNERS: dict[str, "Planner[Any, Any]"] = {}  # of the ops that have been imported, by name
+derived: dict[Hashable, Any] = {}  # what callers keep of their plans, which is forgotten with them
 _sources = [tables.own, tables.shipped]  # the first that has a row wins
 
 
@@ -64,8 +65,8 @@ class Planner(Generic[ProblemT, PlanT]):
 
     def __call__(self, problem: ProblemT, arch: Arch) -> PlanT:
         plan = self.pick(problem, arch)
-        chooser = _chooser.get()
-        return plan if chooser is None else chooser(self.op, problem, plan, self.candidates(problem, arch))
+        choose = chooser.get()
+        return plan if choose is None else choose(self.op, problem, plan, self.candidates(problem, arch))
 
     def tuned_as(self, problem: ProblemT, arch: Arch) -> ProblemT:
         """The problem whose row of a table decides this one.
@@ -99,6 +100,7 @@ def reread_tables() -> None:
     """Plan anew from the files. An engine that is already loaded may then need kernels that it has not compiled."""
     for cached in (tables.own, tables.shipped, tables.warn_of_illegal, *(each.pick for each in PLANNERS.values())):
         cached.cache_clear()
+    derived.clear()
 
 
 @contextmanager
@@ -114,13 +116,13 @@ def without_own_table() -> Iterator[None]:
 
 
 @contextmanager
-def choosing(chooser: Chooser) -> Iterator[None]:
-    """Let `chooser` pick every plan within the block. This is how tests and sweeps run each candidate."""
-    token = _chooser.set(chooser)
+def choosing(choose: Chooser) -> Iterator[None]:
+    """Let `choose` pick every plan within the block. This is how tests and sweeps run each candidate."""
+    token = chooser.set(choose)
     try:
         yield
     finally:
-        _chooser.reset(token)
+        chooser.reset(token)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from truetile.errors import InputError, UnsupportedError
 from truetile.formats.format import Format
@@ -23,7 +24,8 @@ _CPU_SLICE, _GPU_SLICE = 2**18, 2**23
 
 # Decoding costs a CPU far more than a product with one row does, so it keeps this much of what it has decoded.
 KEPT_BYTES = 4 * 2**30
-_kept: weakref.WeakKeyDictionary[Packed, torch.Tensor] = weakref.WeakKeyDictionary()
+_kept = WeakIdKeyDictionary()  # by a matrix's words, since a layer or a compiled graph wraps them anew at each call
+_keeping = threading.Lock()
 
 
 class Slabs(NamedTuple):
@@ -34,9 +36,16 @@ class Slabs(NamedTuple):
 
 
 class Packed(Weight):
-    """A matrix of `format`. A new one holds zeros."""
+    """A matrix of `format`. A new one holds zeros, unless it is given the `words` of another."""
 
-    def __init__(self, format: Format, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        format: Format,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+        words: torch.Tensor | None = None,
+    ) -> None:
         check_activation_type(dtype)
         if shape[1] % format.block:
             raise InputError(
@@ -44,9 +53,18 @@ class Packed(Weight):
             )
         if shape[1] > _DEEPEST:
             raise UnsupportedError(f"a {format.name} matrix of depth {shape[1]} is too deep: keep it within 2^28")
-        self.words = torch.zeros(format.layout.shape(*shape), dtype=torch.int32, device=device)
+        if words is None:
+            words = torch.zeros(format.layout.shape(*shape), dtype=torch.int32, device=device)
+        elif (words.shape, words.dtype, words.is_contiguous()) != (format.layout.shape(*shape), torch.int32, True):
+            raise InputError(f"words are not those of a {format.name} matrix of shape {shape}: pass them unchanged")
+        self.words, self._name = words, f"{format.name}, {shape[0]} x {shape[1]}"
         self.format, self.shape, self.dtype, self.device = format, shape, dtype, self.words.device
         self.narrow = True  # 16-bit arithmetic decodes every row written so far to the same values as float32
+
+    @property
+    def label(self) -> str:
+        """What must be known besides the words. `labels.py` reads it."""
+        return self._name + (", narrow" if self.narrow else ", wide")
 
     @property
     def nbytes(self) -> int:
@@ -62,7 +80,7 @@ class Packed(Weight):
 
     def fill(self, split: Callable[[slice], Sequence[torch.Tensor]]) -> Packed:
         """Write every row, a slice at a time. `split` gives those rows' unsigned codes, and then their scale fields."""
-        _kept.pop(self, None)
+        forget_decoded(self.words)
         narrow: torch.Tensor | bool = True
         for part, rows in self._slices(torch.arange(self.shape[0], device=self.device)):
             codes, *scales = split(part)
@@ -73,7 +91,7 @@ class Packed(Weight):
 
     def place(self, first: int, part: Packed) -> None:
         """Copy a matrix of the same format and depth to the rows from `first` on."""
-        _kept.pop(self, None)
+        forget_decoded(self.words)
         if first % BAND_ROWS == 0 and part.shape[0] % BAND_ROWS == 0:
             self.words[first // BAND_ROWS :][: len(part.words)] = part.words
         else:
@@ -82,15 +100,17 @@ class Packed(Weight):
         self.narrow &= part.narrow
 
     def decode(self, rows: torch.Tensor | None = None) -> torch.Tensor:
-        whole = _kept.get(self)
-        if whole is None:
+        whole = _kept.get(self.words)
+        if whole is None or whole.dtype is not self.dtype:
             size = self.shape[0] * self.shape[1] * self.dtype.itemsize
-            keep = self.device.type == "cpu" and size + sum(kept.nbytes for kept in _kept.values()) <= KEPT_BYTES
+            with _keeping:
+                keep = self.device.type == "cpu" and size + sum(kept.nbytes for kept in _kept.values()) <= KEPT_BYTES
             if rows is not None and not keep:
                 return self._decode(rows)
             whole = self._decode(torch.arange(self.shape[0], device=self.device))
             if keep:
-                _kept[self] = whole
+                with _keeping:
+                    _kept[self.words] = whole
         return whole if rows is None else whole.index_select(0, rows)
 
     def _decode(self, rows: torch.Tensor) -> torch.Tensor:
@@ -101,6 +121,12 @@ class Packed(Weight):
 
     def _slices(self, rows: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
         return ((part, rows[part]) for part in row_slices(len(rows), self.shape[1], self.device))
+
+
+def forget_decoded(words: torch.Tensor) -> None:
+    """Call this when a matrix's words change."""
+    with _keeping:
+        _kept.pop(words, None)
 
 
 def row_slices(rows: int, depth: int, device: torch.device) -> Iterator[slice]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from truetile.errors import InputError, UnsupportedError
+from truetile.runtime.tracing import is_tracing
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
@@ -47,12 +48,19 @@ def expect_writable(name: str, tensor: torch.Tensor) -> None:
 
 def expect_apart(name: str, written: torch.Tensor, **read: torch.Tensor | None) -> None:
     """Refuse to write within the memory that an input spans, since other programs may still be reading it."""
+    if is_tracing():  # there are no addresses yet
+        return
     first, end = _span(written)
     for other, tensor in read.items():
         if tensor is not None:
             other_first, other_end = _span(tensor)
             if max(first, other_first) < min(end, other_end):
                 raise InputError(f"{name} lies within the memory of {other}: pass a tensor with memory of its own")
+
+
+def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """For tensors of one shape. It serves `expect_apart`, and so is false while tracing."""
+    return not is_tracing() and (a.data_ptr(), a.stride(), a.dtype) == (b.data_ptr(), b.stride(), b.dtype)
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

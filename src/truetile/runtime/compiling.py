@@ -1,7 +1,6 @@
 """Compiling without running: ahead of time for the GPU that is present, or offline for any chip."""
 
 import os
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
@@ -11,23 +10,11 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime._async_compile import AsyncCompileMode, active_mode
-from triton.runtime.jit import JITCallable
 
 from truetile.arch import Arch
 from truetile.errors import DeviceError
 from truetile.runtime.device import INTERPRETING, cpu_as
 from truetile.runtime.launch import diverted
-
-_parse, _parsing = JITCallable.parse, threading.RLock()
-
-
-def _parse_alone(function: Any) -> Any:
-    """Early releases of Python 3.11 and 3.12 raise SystemError when two threads parse source at once."""
-    with _parsing:
-        return _parse(function)
-
-
-JITCallable.parse = _parse_alone
 
 
 @dataclass(frozen=True)

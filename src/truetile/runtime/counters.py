@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from truetile.planning import ceil_div
+from truetile.runtime.lasting import lasting
 
 _COUNTERS, _FOR_A_STREAM = 2**21, 1024
 _SPACING = 4  # elements, so that every launch's counters have the same alignment
@@ -42,9 +43,7 @@ def counter(device: torch.device, count: int = 1) -> torch.Tensor:
     if capturing:
         return _cleared(device, count) if supply is None else supply.take(count)
     if supply is None:
-        counters = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
-        stream.synchronize()  # once, so that other streams find them cleared
-        supply = _supplies.setdefault(device, _Supply(counters))
+        supply = _supplies.setdefault(device, _Supply(lasting([0], device, _COUNTERS)))
     if stream.cuda_stream not in supply.of_stream:
         supply.of_stream[stream.cuda_stream] = supply.take(_FOR_A_STREAM)
     return supply.of_stream[stream.cuda_stream]

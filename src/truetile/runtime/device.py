@@ -20,7 +20,7 @@ OLDEST_TRITON = (3, 6)
 INTERPRETING = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 # The interpreter runs one program at a time, so it plans for a small chip.
-_cpu_arch: ContextVar[Arch | None] = ContextVar("cpu_arch", default=lookup("sm_90", 4) if INTERPRETING else None)
+cpu_arch: ContextVar[Arch | None] = ContextVar("cpu_arch", default=lookup("sm_90", 4) if INTERPRETING else None)
 
 
 def arch_of(device: torch.device) -> Arch | None:
@@ -28,7 +28,7 @@ def arch_of(device: torch.device) -> Arch | None:
     if device.type == "cuda":  # ROCm's torch calls its GPUs this too
         return _gpu_arch(torch.cuda.current_device() if device.index is None else device.index)
     if device.type == "cpu":
-        arch = _cpu_arch.get()
+        arch = cpu_arch.get()
         return arch and _as_triton_sees(arch)
     raise UnsupportedError(f"device {device} is not supported: use an AMD or NVIDIA GPU ('cuda') or the CPU")
 
@@ -36,11 +36,11 @@ def arch_of(device: torch.device) -> Arch | None:
 @contextmanager
 def cpu_as(arch: Arch | None) -> Iterator[None]:
     """Plan CPU tensors as if on `arch`, for the interpreter or an offline compile. None selects the references."""
-    token = _cpu_arch.set(arch)
+    token = cpu_arch.set(arch)
     try:
         yield
     finally:
-        _cpu_arch.reset(token)
+        cpu_arch.reset(token)
 
 
 @cache

@@ -1,14 +1,16 @@
 """The one place where a kernel is launched, so that every launch gets the options that keep its bits."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from triton.runtime import _allocation
+from triton.runtime.jit import JITCallable
 
 from truetile.arch import Arch, Family
 from truetile.numerics import AMD_MATRIX_OPTIONS
@@ -19,6 +21,18 @@ if INTERPRETING:
     from truetile.runtime import interpreter
 
     interpreter.repair()
+
+_interpreting = threading.Lock()  # the interpreter keeps its place in the grid, and its patches, in globals
+_parse, _parsing = JITCallable.parse, threading.RLock()
+
+
+def _parse_alone(function: Any) -> Any:
+    """Early releases of Python 3.11 and 3.12 raise SystemError when two threads parse source at once."""
+    with _parsing:
+        return _parse(function)
+
+
+JITCallable.parse = _parse_alone
 
 # Set while launches are not to reach a GPU. It gets the kernel, its arguments and its options, with the grid.
 diverted: ContextVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], None] | None] = ContextVar(
@@ -44,25 +58,38 @@ def launch(
         with watching(None):
             watcher(kernel, arguments, partial(launch, kernel, programs, device, arch, plan, **options))
         return
-    arguments = tuple(_constant(value) if _is_record(value) else value for value in arguments)
-    options |= {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": False}
+    arguments = tuple([_constant(value) if _is_record(type(value)) else value for value in arguments])
+    options |= {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": False, "grid": (programs,)}
     if arch.family is Family.CDNA:
         options |= AMD_MATRIX_OPTIONS
     elif not arch.is_amd and int(arch.name[3:]) >= 90:
         options["launch_pdl"] = True
-    with _on(device):
-        if (divert := diverted.get()) is not None:
-            divert(kernel, arguments, options | {"grid": (programs,)})
-        elif INTERPRETING:
-            with np.errstate(all="ignore"):  # as on a GPU, infinities and NaN are ordinary values
-                kernel[(programs,)](*arguments)
-        else:
-            # Tensor descriptors that a kernel makes need scratch memory. The caller's allocator is put back after.
-            token = _allocation._allocator.set(_scratch)
-            try:
-                kernel.run(*arguments, grid=(programs,), warmup=False, **options)
-            finally:
-                _allocation._allocator.reset(token)
+    if (divert := diverted.get()) is None:
+        start(kernel, device, arguments, options)
+    else:
+        with torch.cuda.device(device) if _is_elsewhere(device) else contextlib.nullcontext():
+            divert(kernel, arguments, options)
+
+
+def start(kernel: Any, device: torch.device, arguments: Sequence[Any], options: dict[str, Any]) -> None:
+    """Hand Triton a launch as `diverted` would get it."""
+    if _is_elsewhere(device):
+        with torch.cuda.device(device):
+            start(kernel, device, arguments, options)
+    elif INTERPRETING:
+        with _interpreting, np.errstate(all="ignore"):  # as on a GPU, infinities and NaN are ordinary values
+            kernel[options["grid"]](*arguments)
+    else:
+        # Tensor descriptors that a kernel makes need scratch memory. The caller's allocator is put back after.
+        token = _allocation._allocator.set(_scratch)
+        try:
+            kernel.run(*arguments, warmup=False, **options)
+        finally:
+            _allocation._allocator.reset(token)
+
+
+def is_intercepted() -> bool:
+    return diverted.get() is not None or _watcher.get() is not None
 
 
 @contextlib.contextmanager
@@ -88,9 +115,10 @@ class _Constant(str):
         return str.__getattribute__(self, name)
 
 
-def _is_record(value: Any) -> bool:
-    """Whether `value` is a frozen dataclass. A tensor descriptor is a dataclass too, and is not frozen."""
-    return hasattr(value, "__dataclass_params__") and value.__dataclass_params__.frozen
+@cache
+def _is_record(kind: Any) -> bool:
+    """Whether it is a frozen dataclass. A tensor descriptor is a dataclass too, and is not frozen."""
+    return hasattr(kind, "__dataclass_params__") and kind.__dataclass_params__.frozen
 
 
 @lru_cache(maxsize=4096, typed=True)
@@ -100,10 +128,9 @@ def _constant(record: Any) -> _Constant:
     return constant
 
 
-def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if device.type == "cuda" and device.index not in (None, torch.cuda.current_device()):
-        return torch.cuda.device(device)
-    return contextlib.nullcontext()
+def _is_elsewhere(device: torch.device) -> bool:
+    """Whether it is a GPU other than the current one. A tensor on the CPU has no index."""
+    return device.index is not None and device.index != torch.cuda.current_device()
 
 
 def _scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:

@@ -16,12 +16,14 @@ from truetile.ops.attention.call import (
     Window,
     WorkLists,
     check_heads,
+    expect_own_memory,
     is_float32,
     mask_of,
     scoring,
 )
 from truetile.runtime.checks import FLOATS, INDICES, expect, expect_apart, expect_writable
 from truetile.runtime.device import arch_of
+from truetile.runtime.tracing import is_tracing
 
 __all__ = ["WorkLists", "attention", "paged_attention", "ragged_attention"]
 
@@ -81,7 +83,7 @@ def attention(
         bias=bias,
         **scoring(canonical(q), batch, scale, soft_cap, alibi_slopes, sinks),
     )
-    _run(call)
+    run(call)
     return (out, lse) if return_lse else out
 
 
@@ -130,7 +132,7 @@ def ragged_attention(
         work=work,
         **scoring(q, len(query_starts) - 1, scale, soft_cap, alibi_slopes, sinks),
     )
-    _run(call)
+    run(call)
     return (out, lse) if return_lse else out
 
 
@@ -198,17 +200,20 @@ def paged_attention(
         workspace_bytes=_count("workspace_bytes", workspace_bytes) or 0,
         **scoring(q, sequences, scale, soft_cap, alibi_slopes, sinks),
     )
-    _run(call)
+    run(call)
     return (out, lse) if return_lse else out
 
 
-def _run(call: Call) -> None:
+def run(call: Call) -> None:
     if call.work is not None and not isinstance(call.work, WorkLists):
         raise InputError(f"work must be a truetile.WorkLists or None, and is a {type(call.work).__name__}")
     if call.out.numel() == 0 or call.sequences == 0:
         return
-    arch = arch_of(call.q.device)
-    if arch is None:
+    if is_tracing():
+        from truetile.ops.attention import custom
+
+        custom.attend(call)
+    elif (arch := arch_of(call.q.device)) is None:
         reference.attend(call)
     else:
         from truetile.ops.attention import dispatch
@@ -217,7 +222,8 @@ def _run(call: Call) -> None:
 
 
 def _expect_queries(q: torch.Tensor, shape: tuple[str, ...]) -> None:
-    exact = getattr(q, "dtype", None) is torch.float64 and arch_of(q.device) is None  # only the reference takes it
+    # Only the reference takes float64.
+    exact = getattr(q, "dtype", None) is torch.float64 and not is_tracing() and arch_of(q.device) is None
     expect("q", q, shape, torch.float64 if exact else FLOATS)
 
 
@@ -236,8 +242,7 @@ def _outputs(
     else:
         expect("out", out, shape, (q.dtype, torch.float32), q.device)
         expect_writable("out", out)
-        in_place = (out.data_ptr(), out.stride(), out.dtype) == (q.data_ptr(), q.stride(), q.dtype)
-        expect_apart("out", out, k=k, v=v, q=None if in_place else q)
+        expect_own_memory(out, q, k, v)
     if lse_shape is None:
         return out, None
     lse = q.new_empty(lse_shape, dtype=torch.promote_types(q.dtype, torch.float32))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from truetile.errors import InputError, UnsupportedError
-from truetile.runtime.checks import FLOATS, expect
+from truetile.runtime.checks import FLOATS, expect, expect_apart, is_same_view
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 LARGEST_HEAD = 512
@@ -112,6 +112,11 @@ def check_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, key_name: str
     for name, size in (("q", q.shape[-1]), ("v", v.shape[-1])):
         if not 1 <= size <= LARGEST_HEAD:
             raise UnsupportedError(f"{name} has a head size of {size}: use 1 to {LARGEST_HEAD}")
+
+
+def expect_own_memory(out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    """`out` may be `q` itself."""
+    expect_apart("out", out, k=k, v=v, q=None if is_same_view(out, q) else q)
 
 
 def scoring(

@@ -7,12 +7,15 @@ import torch
 
 from truetile.arch import Arch
 from truetile.errors import InputError, UnsupportedError
-from truetile.formats.dense import as_weight
+from truetile.formats.dense import Dense, as_weight
+from truetile.formats.packed import Packed
 from truetile.formats.weight import Weight
 from truetile.ops.linear import reference
 from truetile.ops.linear.segments import side_by_side
-from truetile.runtime.checks import FLOATS, dtype_name, expect, expect_apart, expect_writable
+from truetile.runtime.checks import FLOATS, dtype_name, expect, expect_apart, expect_writable, is_same_view
 from truetile.runtime.device import arch_of
+from truetile.runtime.repeats import repeated
+from truetile.runtime.tracing import delivered, is_tracing
 
 __all__ = ["gate_up", "linear", "side_by_side"]
 
@@ -38,6 +41,25 @@ def linear(
     An activation, which is one of `gate_up`'s, is applied to the rounded sum and rounded again before the residual.
     A tuple of weights, in any formats, stands for their rows one after another. Each keeps the bits that it has alone.
     """
+    arguments = x, weight, bias, activation, residual, out, out_dtype
+    if out is not None or is_tracing():  # whether `out` overlaps an input depends on more than its alignment
+        return _linear(*arguments)
+    if type(weight) is Packed:
+        facts = weight.label, weight.dtype, activation, out_dtype
+        return repeated(_linear, arguments, (x, weight.words, bias, residual), facts)
+    matrix = weight.matrix if type(weight) is Dense else weight
+    return repeated(_linear, arguments, (x, matrix, bias, residual), (activation, out_dtype))
+
+
+def _linear(
+    x: torch.Tensor,
+    weight: torch.Tensor | Weight | tuple[torch.Tensor | Weight, ...],
+    bias: torch.Tensor | None,
+    activation: str | None,
+    residual: torch.Tensor | None,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> torch.Tensor:
     parts = [_check_product(x, "weight", part) for part in (weight if isinstance(weight, tuple) else (weight,))]
     if not parts:
         raise InputError("weight is an empty tuple: pass at least one matrix")
@@ -55,13 +77,15 @@ def linear(
     if residual is not None:
         expect("residual", residual, shape, dict.fromkeys((x.dtype, out_dtype)), x.device)
     if out is not None:
-        in_place = residual is not None and _is_same_view(out, residual)
+        in_place = residual is not None and is_same_view(out, residual)
         expect_writable("out", out)
         expect_apart("out", out, x=x, bias=bias, residual=None if in_place else residual)
         for part in parts:
             expect_apart("out", out, weight=part.plain)
     if len(parts) == 1:
         return _project(x, parts[0], out, out_dtype, bias, residual, activation)
+    if is_tracing() and out is not None:  # an overlap with x cannot be seen, so every part reads before any writes
+        return out.copy_(_linear(x, weight, bias, activation, residual, None, out_dtype))
     if out is None:
         out = torch.empty(shape, dtype=out_dtype, device=x.device)
     for part, end in zip(parts, itertools.accumulate(part.shape[0] for part in parts), strict=True):
@@ -92,9 +116,12 @@ def gate_up(
         expect("out", out, (*x.shape[:-1], gate.shape[0]), x.dtype, x.device)
         expect_writable("out", out)
         expect_apart("out", out, x=x, gate_weight=gate.plain, up_weight=up.plain)
+    if is_tracing():
+        from truetile.ops.linear import custom
+
+        return delivered(custom.gate_up(x, gate, up, activation), out)
     if (arch := arch_of(x.device)) is None:
-        result = reference.gate_up(x, gate.decode(), up.decode(), activation)
-        return result if out is None else out.copy_(result)
+        return delivered(reference.gate_up(x, gate.decode(), up.decode(), activation), out)
     return _launch(arch, x, (gate, up), out, x.dtype, activation=activation)
 
 
@@ -123,14 +150,13 @@ def _project(
     residual: torch.Tensor | None,
     activation: str | None,
 ) -> torch.Tensor:
+    if is_tracing():
+        from truetile.ops.linear import custom
+
+        return delivered(custom.linear(x, weight, out_dtype, bias, residual, activation), out)
     if (arch := arch_of(x.device)) is None:
-        result = reference.linear(x, weight.decode(), bias, residual, out_dtype, activation)
-        return result if out is None else out.copy_(result)
+        return delivered(reference.linear(x, weight.decode(), bias, residual, out_dtype, activation), out)
     return _launch(arch, x, (weight,), out, out_dtype, bias, residual, activation)
-
-
-def _is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return (a.data_ptr(), a.stride(), a.dtype) == (b.data_ptr(), b.stride(), b.dtype)
 
 
 def _launch(

@@ -12,13 +12,12 @@ from truetile.formats.language import has_far_strides, is_aligned
 from truetile.formats.packed import Packed
 from truetile.formats.weight import Weight
 from truetile.ops.linear.kernels import matmul
-from truetile.ops.linear.partials import Partials
+from truetile.ops.linear.partials import Partials, new_partials
 from truetile.ops.linear.plan import PLANNER
 from truetile.ops.linear.segments import segment_depth
 from truetile.ops.linear.tiles import MatmulPlan, Problem, Scheduled, Streamed, Unpacking, decodes_cheaply
 from truetile.ops.linear.unpacking import unpack
 from truetile.planning import ceil_div, ceil_power_of_two
-from truetile.runtime.counters import counter
 from truetile.runtime.launch import launch
 
 
@@ -165,7 +164,7 @@ def _partials(device: torch.device, tiles: int, problem: Problem, plan: MatmulPl
     if not plan.split:
         return None
     size = tiles * problem.segments * problem.weights * plan.row_tile * plan.column_tile
-    return Partials(torch.empty(size, dtype=torch.float32, device=device), counter(device, tiles))
+    return new_partials(device, size, tiles)
 
 
 def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> None:

@@ -15,6 +15,7 @@ from truetile.ops.moe.plan import MOST_EXPERTS, MOST_PAIRS, MOST_SLOTS
 from truetile.ops.moe.stack import Stack, as_stacks
 from truetile.runtime.checks import FLOATS, INDICES, expect
 from truetile.runtime.device import arch_of
+from truetile.runtime.tracing import is_tracing
 
 Matrix = torch.Tensor | Weight
 
@@ -46,7 +47,11 @@ def moe(
     _expect_choice("scoring", scoring, ("softmax", "sigmoid"))
     if not isinstance(renormalize, bool):
         raise InputError(f"renormalize must be True or False, and is {renormalize!r}")
-    _check_sizes(len(x), top_k, experts)
+    _check_sizes(x.shape[0], top_k, experts)
+    if is_tracing():
+        from truetile.ops.moe import custom
+
+        return custom.moe(x, (router, gate, up, down, *(shared or ())), top_k, scoring, renormalize, activation)
 
     logits = linear(x, router, out_dtype=torch.float32)
     if (arch := arch_of(x.device)) is None:
@@ -76,9 +81,13 @@ def moe_experts(
     repeated one counts each time. `shared` is the (gate, up, down) of one more expert, which every token adds whole.
     """
     stacks = _check(x, gate, up, down, activation, shared)
-    expect("expert_ids", expert_ids, (len(x), "slots"), INDICES, x.device)
+    expect("expert_ids", expert_ids, (x.shape[0], "slots"), INDICES, x.device)
     expect("expert_weights", expert_weights, expert_ids.shape, FLOATS, x.device)
-    _check_sizes(len(x), expert_ids.shape[1], stacks[0].experts)
+    _check_sizes(x.shape[0], expert_ids.shape[1], stacks[0].experts)
+    if is_tracing():
+        from truetile.ops.moe import custom
+
+        return custom.moe_experts(x, expert_ids, expert_weights, (gate, up, down, *(shared or ())), activation)
     return _run(x, expert_ids.contiguous(), expert_weights.contiguous(), stacks, activation, shared)
 
 

@@ -7,8 +7,9 @@ import torch
 
 from truetile.errors import InputError
 from truetile.ops.norm import reference
-from truetile.runtime.checks import FLOATS, expect, expect_apart, expect_writable
+from truetile.runtime.checks import FLOATS, expect, expect_apart, expect_writable, is_same_view
 from truetile.runtime.device import arch_of
+from truetile.runtime.tracing import delivered, is_tracing
 
 
 def rms_norm(
@@ -19,8 +20,11 @@ def rms_norm(
     if out is not None:
         expect("out", out, x.shape, x.dtype, x.device)
         expect_writable("out", out)
-        is_x = out.data_ptr() == x.data_ptr() and out.stride() == x.stride()
-        expect_apart("out", out, x=None if is_x else x, weight=weight)
+        expect_apart("out", out, x=None if is_same_view(out, x) else x, weight=weight)
+    if is_tracing():
+        from truetile.ops.norm import custom
+
+        return delivered(custom.rms_norm(x, weight, eps), out)
     arch = arch_of(x.device)
     if arch is None:
         normed = reference.rms_norm(x, weight, eps)
@@ -39,6 +43,10 @@ def add_rms_norm(
     """`(rms_norm(x + residual), x + residual)` in one launch. The sum is rounded to the type of `x` first."""
     _check(x, weight, eps)
     expect("residual", residual, x.shape, x.dtype, x.device)
+    if is_tracing():
+        from truetile.ops.norm import custom
+
+        return custom.add_rms_norm(x, residual, weight, eps)
     arch = arch_of(x.device)
     if arch is None:
         return reference.add_rms_norm(x, residual, weight, eps)

@@ -15,6 +15,7 @@ import triton.language as tl
 from truetile.arch import Arch
 from truetile.ops.rope.spec import Rope, frequency_words
 from truetile.planning import Plan
+from truetile.runtime.lasting import lasting
 from truetile.runtime.launch import launch
 from truetile.runtime.primitives import await_inputs
 
@@ -95,10 +96,7 @@ def frequencies_on(device: torch.device, arch: Arch, spec: Rope) -> torch.Tensor
     if device.type == "cuda" and _is_capturing(device):
         # A capture allows no copy from the host, and what it writes exists only once it is replayed: keep nothing.
         return written_by_kernel(device, arch, spec)
-    # This copy blocks, so every stream sees its result.
-    return _frequencies.setdefault(
-        (spec, device), torch.tensor(frequency_words(spec), dtype=torch.int32, device=device)
-    )
+    return _frequencies.setdefault((spec, device), lasting(frequency_words(spec), device))
 
 
 def _is_capturing(device: torch.device) -> bool:

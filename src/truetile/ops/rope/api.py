@@ -10,6 +10,8 @@ from truetile.ops.rope import reference
 from truetile.ops.rope.spec import LARGEST_HEAD, Rope
 from truetile.runtime.checks import FLOATS, INDICES, dtype_name, expect, expect_writable
 from truetile.runtime.device import arch_of
+from truetile.runtime.repeats import repeated
+from truetile.runtime.tracing import is_tracing
 
 __all__ = ["Rope", "rope", "rope_and_cache"]
 
@@ -31,20 +33,32 @@ def rope(
     The angles come from `positions` and `spec`, or from `table`, which is laid out as `spec.table(...)` is. A position
     outside the table gives zeros in the rotary part.
     """
+    if is_tracing():
+        return _rope(q, k, positions, spec, table, inplace)
+    return repeated(_rope, (q, k, positions, spec, table, inplace), (q, k, positions, table), (spec, inplace))
+
+
+def _rope(
+    q: torch.Tensor, k: torch.Tensor | None, positions: torch.Tensor, spec: Rope, table: torch.Tensor | None, inplace: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     _check(q, positions, spec, table)
     if k is not None:
         expect("k", k, (q.shape[0], "kv_heads", q.shape[2]), q.dtype, q.device)
     if inplace:
         _check_targets("q", q, "k", k)
-    arch = arch_of(q.device)
-    if arch is None:
-        new_q, new_k = reference.rope(q, k, positions, spec, table)
-        if not inplace:
-            return new_q, new_k
-        return q.copy_(new_q), None if k is None or new_k is None else k.copy_(new_k)
-    from truetile.ops.rope import launches
+    if is_tracing():
+        from truetile.ops.rope import custom
 
-    return launches.rope(arch, q, k, positions, spec, table, inplace)
+        new_q, new_k = custom.rope(q, k, positions, spec, table)
+    elif (arch := arch_of(q.device)) is None:
+        new_q, new_k = reference.rope(q, k, positions, spec, table)
+    else:
+        from truetile.ops.rope import launches
+
+        return launches.rope(arch, q, k, positions, spec, table, inplace)
+    if not inplace:
+        return new_q, new_k
+    return q.copy_(new_q), None if k is None or new_k is None else k.copy_(new_k)
 
 
 def rope_and_cache(
@@ -86,6 +100,10 @@ def rope_and_cache(
         if scale is not None:
             _check_scale(name, scale, k_cache.dtype)
     arguments = q, k, v, positions, spec, k_cache, v_cache, slots, table, q_norm, k_norm, eps, k_scale, v_scale
+    if is_tracing():
+        from truetile.ops.rope import custom
+
+        return custom.rope_and_cache(*arguments)
     arch = arch_of(device)
     if arch is None:
         return reference.rope_and_cache(*arguments)
@@ -114,7 +132,7 @@ def _check_targets(name: str, tensor: torch.Tensor, other_name: str, other: torc
     expect_writable(name, tensor)
     if other is not None:
         expect_writable(other_name, other)
-        if tensor.data_ptr() == other.data_ptr() and tensor.numel() and other.numel():
+        if not is_tracing() and tensor.data_ptr() == other.data_ptr() and tensor.numel() and other.numel():
             raise InputError(f"{name} and {other_name} are both written to and share memory: pass separate tensors")
 
 

@@ -68,6 +68,10 @@ class Rope:
         object.__setattr__(self, "frequencies", scaled)
         object.__setattr__(self, "attention_factor", _yarn_attention_factor(options) if kind == "yarn" else 1.0)
 
+    def __hash__(self) -> int:
+        """Without the frequencies, which would cost every call a microsecond."""
+        return hash((self.rotary_size, self.base))
+
     def table(self, length: int, device: "torch.device | str | None" = None) -> "torch.Tensor":
         """float32 `[length, rotary_size]`: each position's cosines, then its sines, times the attention factor."""
         import torch  # reading a model's config does without it

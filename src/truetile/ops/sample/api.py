@@ -9,6 +9,7 @@ from truetile.ops.sample import reference
 from truetile.ops.sample.plan import LARGEST_VOCABULARY
 from truetile.runtime.checks import FLOATS, INDICES, expect, expect_apart, expect_writable
 from truetile.runtime.device import arch_of
+from truetile.runtime.tracing import delivered, is_tracing
 
 # For each setting: the dtypes of a tensor, and the range of a number.
 _SETTINGS = {
@@ -55,16 +56,19 @@ def sample(
         expect("out", out, (rows,), INDICES, logits.device)
         expect_writable("out", out)
         expect_apart("out", out, logits=logits, **dict(zip(_SETTINGS, settings, strict=True)))
+    never_cut = isinstance(top_k, Real) and isinstance(top_p, Real) and (top_k, top_p) == (0, 1)
+    if is_tracing():
+        from truetile.ops.sample import custom
+
+        return delivered(custom.sample(logits, *settings, not never_cut), out)
     arch = arch_of(logits.device)
     if arch is None and rows:
-        tokens = reference.sample(logits, *settings)
-        return tokens if out is None else out.copy_(tokens)
+        return delivered(reference.sample(logits, *settings), out)
     if out is None:
         out = torch.empty(rows, dtype=torch.int32, device=logits.device)
     if arch is not None and rows:
         from truetile.ops.sample import kernels
 
-        never_cut = isinstance(top_k, Real) and isinstance(top_p, Real) and (top_k, top_p) == (0, 1)
         kernels.sample(logits, settings, out, arch, cuts=not never_cut)
     return out
 

@@ -1,0 +1,172 @@
+"""A call like an earlier one skips its checks and planning, and must launch exactly what the long way does."""
+
+import gc
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import is_dataclass
+
+import pytest
+import torch
+
+import truetile
+from truetile import planning
+from truetile.arch import lookup
+from truetile.errors import InputError, UnsupportedError
+from truetile.formats.packed import Packed
+from truetile.formats.synthetic import random_weight
+from truetile.ops.case import Draw, same_bits
+from truetile.runtime import device as devices
+
+launching = pytest.importorskip("truetile.runtime.launch")
+recording = pytest.importorskip("truetile.runtime.recording")
+
+BF16, CPU, SPEC = torch.bfloat16, torch.device("cpu"), truetile.Rope(64)
+
+
+@pytest.fixture(autouse=True)
+def forgotten():
+    planning.derived.clear()
+    yield
+    planning.derived.clear()
+
+
+def empty(*shape, dtype=BF16, offset=0):
+    return torch.empty(offset + torch.Size(shape).numel(), dtype=dtype)[offset:].view(shape)
+
+
+def weight_of(name, rows=2048, depth=2048):
+    return Packed(random_weight(name, 16, 256, BF16, CPU).format, (rows, depth), BF16, CPU)
+
+
+def linear_calls():
+    """Each differs from some other in one thing only."""
+    for rows in (1, 3, 40, 300):
+        yield (empty(rows, 2048), empty(2048, 2048)), {}
+        yield (empty(rows, 2048), weight_of("MLX4_G64")), {}
+    for weight in (empty(2048, 2048, offset=1), empty(2048, 2048).T, weight_of("Q4_0"), weight_of("IQ4_NL")):
+        yield (empty(40, 2048), weight), {}
+    for x in (empty(40, 2048, offset=1), empty(40, 2056)[:, :2048], empty(2, 20, 2048)):
+        yield (x, empty(2048, 2048)), {}
+    for options in ({"bias": empty(2048)}, {"residual": empty(40, 2048)}, {"activation": "silu"}):
+        yield (empty(40, 2048), empty(2048, 2048)), options
+    yield (empty(40, 2048), empty(2048, 2048)), {"out_dtype": torch.float32}
+
+
+def rope_calls():
+    for options in ({}, {"inplace": True}, {"table": empty(9, 64, dtype=torch.float32)}):
+        fused = empty(5, 6, 64)
+        yield (fused[:, :4], fused[:, 4:], empty(5, dtype=torch.int32), SPEC), options
+    for spec in (SPEC, truetile.Rope(64, 500.0), truetile.Rope(64, scaling={"rope_type": "linear", "factor": 2})):
+        yield (empty(5, 4, 64), None, empty(5, dtype=torch.int64), spec), {}
+
+
+def described(value, names):
+    """An argument, with each tensor as its type and whose memory it is."""
+    if isinstance(value, torch.Tensor):
+        return names.get(value.data_ptr()) or (value.shape if value.is_floating_point() else value.tolist()), value.dtype
+    if isinstance(value, tuple | list):
+        return [type(value).__name__, *(described(each, names) for each in value)]
+    return [type(value), described(list(vars(value).values()), names)] if is_dataclass(type(value)) else value
+
+
+@pytest.mark.parametrize("chip", ["sm_90", "gfx1151"])
+@pytest.mark.parametrize(("op", "calls"), [("linear", linear_calls), ("rope", rope_calls)])
+def test_a_repeat_launches_what_the_long_way_does(op, calls, chip, monkeypatch):
+    launched, planned, op = [], [], getattr(truetile, op)
+    for module in (launching, recording):
+        monkeypatch.setattr(module, "start", lambda *launch: launched.append(launch))
+    monkeypatch.setattr(devices, "_as_triton_sees", lambda arch: planned.append(arch) or arch)
+
+    def launch_of(arguments, options):
+        launched.clear()
+        results = op(*arguments, **options)
+        results = [each for each in (results if isinstance(results, tuple) else [results]) if each is not None]
+        given = [getattr(each, "words", each) for each in (*results, *arguments, *options.values())]
+        names = {each.data_ptr(): f"#{index}" for index, each in enumerate(given) if isinstance(each, torch.Tensor)}
+        ((kernel, _, values, settings),) = launched
+        return kernel, described(list(values), names), settings, [(each.shape, each.stride()) for each in results]
+
+    with devices.cpu_as(lookup(chip)):
+        with planning.choosing(lambda op, problem, plan, candidates: plan):
+            long_way = [launch_of(*call) for call in calls()]
+        assert not planning.derived and [launch_of(*call) for call in calls()] == long_way
+        planned.clear()
+        assert [launch_of(*call) for call in calls()] == long_way and not planned
+
+
+def test_repeats_compute_on_their_own_tensors_and_hold_none(device):
+    draw, kept = Draw(device), []
+    for copied in (False, False, True, True):  # the kernel cannot fold the last two's axes into rows
+        x, weight = draw.normal(2, 2, 32, dtype=torch.float32), draw.normal(32, 32, dtype=torch.float32)
+        x = x.transpose(0, 1) if copied else x
+        for residual in (x, -x):  # the first call cannot tell x from the residual
+            result = truetile.linear(x, weight, residual=residual)
+            torch.testing.assert_close(result.cpu(), x.cpu() @ weight.cpu().T + residual.cpu())
+            kept += map(weakref.ref, (x, weight, result))
+    del x, weight, residual, result
+    gc.collect(1)
+    assert len(planning.derived) == 1 and not any(each() is not None for each in kept)
+    planning.reread_tables()
+    assert not planning.derived
+
+
+def test_a_repeat_refuses_what_the_long_way_does(device):
+    q, k, weight = torch.ones(3, 1, 1, 64, device=device)
+    positions = torch.zeros(1, dtype=torch.int32, device=device)
+    truetile.rope(q, k, positions, SPEC, inplace=True)
+    with pytest.raises(InputError, match="share memory"):
+        truetile.rope(q, q, positions, SPEC, inplace=True)
+    weight = torch.nn.Parameter(weight[0])
+    with torch.no_grad():
+        truetile.linear(q, weight)
+    with pytest.raises(UnsupportedError, match="gradient"):
+        truetile.linear(q, weight)
+
+
+def test_threads_get_the_bits_that_one_does(anywhere):
+    draw, arch = Draw(anywhere), devices.cpu_arch.get()
+    inputs = [draw.normal(2, 64, dtype=BF16) for _ in range(4)]
+    positions = draw.integers(99, 2)
+
+    def work(x):
+        with devices.cpu_as(arch):
+            weights = [random_weight("Q8_0", 64, 64, BF16, anywhere, seed) for seed in range(1 if arch else 30)]
+            total = sum(truetile.linear(x, weight) for weight in weights)
+            return truetile.rope(total[:, None], None, positions, truetile.Rope(64, 77.0))[0]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            together = list(pool.map(work, inputs))
+    finally:
+        sys.setswitchinterval(interval)
+    assert all(same_bits(result, work(x)) for result, x in zip(together, inputs, strict=True))
+
+
+@pytest.mark.gpu
+def test_calls_follow_the_current_stream_and_their_tensors_device():
+    last = torch.device("cuda", torch.cuda.device_count() - 1)
+    draw = Draw(last)
+    x, weight = draw.normal(1, 4096, dtype=BF16), random_weight("Q4_K", 4096, 4096, BF16, last)
+
+    def call(x):
+        q = truetile.linear(x, weight).view(1, 32, 128)
+        q, _ = truetile.rope(q, None, torch.ones(1, dtype=torch.int32, device=last), SPEC)
+        return truetile.attention(q[None], q[None], q[None])
+
+    expected = call(x)
+    torch.cuda.synchronize(last)
+
+    def on_a_stream(_):
+        with torch.cuda.stream(torch.cuda.Stream(last)):
+            late = torch.zeros_like(x)
+            torch.cuda._sleep(50_000_000)  # a launch on any other stream would read the zeros
+            late.copy_(x)
+            with torch.cuda.device(0):
+                results = [call(late) for _ in range(20)]
+            return all(same_bits(result, expected) for result in results)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(on_a_stream, range(4)))
