@@ -91,7 +91,8 @@ def test_generation_with_any_padding(kind, cache, calls, references):
 
 
 @pytest.mark.parametrize(
-    ("kind", "padding", "cache"), [("gemma2", "left", "static"), ("gpt_oss", "right", "dynamic"), ("granitemoe", "none", "dynamic")]
+    ("kind", "padding", "cache"),
+    [("gemma2", "left", "static"), ("gpt_oss", "right", "dynamic"), ("granitemoe", "none", "dynamic")],
 )
 def test_generation_on_the_kernels(kind, padding, cache, device):
     options = {"steps": 2, "cache_implementation": cache, "disable_compile": True}
@@ -161,7 +162,9 @@ def test_transposed_experts_and_ids_that_belong_to_another_rank(references):
 def test_decode_steps_on_a_static_cache_compile_to_one_graph(references):
     graphs = []
     ours, eager = pair("granitemoe", num_hidden_layers=1)
-    config = transformers.CompileConfig(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph, mode=None)
+    config = transformers.CompileConfig(
+        fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph, mode=None
+    )
     config._compile_all_devices = True
     logits = generated(ours, mask_of("left"), cache_implementation="static", compile_config=config)
     assert_close(logits, generated(eager, mask_of("left")))
@@ -198,7 +201,9 @@ def test_a_real_model_gives_its_own_greedy_tokens_batched_and_alone(references, 
 
     def greedy(prompts):
         inputs = tokenizer(prompts, return_tensors="pt", padding=True)
-        return model.generate(**inputs, max_new_tokens=STEPS, min_new_tokens=STEPS, do_sample=False)[:, -STEPS:].tolist()
+        return model.generate(**inputs, max_new_tokens=STEPS, min_new_tokens=STEPS, do_sample=False)[
+            :, -STEPS:
+        ].tolist()
 
     theirs = greedy(prompts)
     model.set_attn_implementation("truetile")

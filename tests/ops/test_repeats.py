@@ -64,7 +64,9 @@ def rope_calls():
 def described(value, names):
     """An argument, with each tensor as its type and whose memory it is."""
     if isinstance(value, torch.Tensor):
-        return names.get(value.data_ptr()) or (value.shape if value.is_floating_point() else value.tolist()), value.dtype
+        return names.get(value.data_ptr()) or (
+            value.shape if value.is_floating_point() else value.tolist()
+        ), value.dtype
     if isinstance(value, tuple | list):
         return [type(value).__name__, *(described(each, names) for each in value)]
     return [type(value), described(list(vars(value).values()), names)] if is_dataclass(type(value)) else value

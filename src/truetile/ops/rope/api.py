@@ -39,7 +39,12 @@ def rope(
 
 
 def _rope(
-    q: torch.Tensor, k: torch.Tensor | None, positions: torch.Tensor, spec: Rope, table: torch.Tensor | None, inplace: bool
+    q: torch.Tensor,
+    k: torch.Tensor | None,
+    positions: torch.Tensor,
+    spec: Rope,
+    table: torch.Tensor | None,
+    inplace: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     _check(q, positions, spec, table)
     if k is not None:
