@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import truetile
-from truetile.errors import InputError
 from truetile.formats.synthetic import random_weight
 from truetile.models.rotation import DividedRope
 from truetile.ops.case import Draw, same_bits
@@ -42,8 +41,9 @@ def ragged_attention(draw, rows):
 
 def paged_attention(draw, rows):
     def call(q, k, v, table, lengths, starts):
-        options = {"key_starts": starts, "k_scale": 2.0, "v_scale": 0.5, "window": 3, "work": truetile.WorkLists()}
-        return truetile.paged_attention(q, k.to(torch.float8_e5m2), v.to(torch.float8_e5m2), table, lengths, **options)
+        fp8 = k.to(torch.float8_e5m2), v.to(torch.float8_e5m2)  # first, since opcheck cannot compare such tensors
+        q = truetile.paged_attention(q, *fp8, table, lengths, k_scale=2.0, v_scale=0.5)
+        return truetile.paged_attention(q, k, v, table, lengths, key_starts=starts, window=3, work=truetile.WorkLists())
 
     caches = (draw.normal(9, 4, 1, 16, dtype=BF16) for _ in range(2))
     indices = draw.integers(9, rows, 3), draw.integers(9, rows), draw.integers(3, rows)

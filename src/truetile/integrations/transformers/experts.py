@@ -22,7 +22,7 @@ _ACTIVATIONS = {
 def run_experts(
     experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    """The weights are read where they lie. Expert parallelism's id for "elsewhere" is out of range, and adds nothing."""
+    """Weights are read in place. Expert parallelism's id for "elsewhere" is out of range, and adds nothing."""
     if (feature := _unsupported(experts)) is not None:
         raise UnsupportedError(
             f"{type(experts).__name__} has {feature}, which truetile's experts lack: leave experts_implementation out"
