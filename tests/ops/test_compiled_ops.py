@@ -7,6 +7,7 @@ import truetile
 from truetile.formats.synthetic import random_weight
 from truetile.models.rotation import DividedRope
 from truetile.ops.case import Draw, same_bits
+from truetile.ops.rope.api import write_cache
 
 BF16 = torch.bfloat16
 YARN = truetile.Rope(8, scaling={"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16})
@@ -106,6 +107,7 @@ def rope(draw, rows):
 
 def rope_and_cache(draw, rows):
     def call(q, k, v, cache, slots, norm):
+        write_cache(v, k, cache[0], cache[1], 11 - slots)
         return truetile.rope_and_cache(q, k, v, slots, YARN, cache[0], cache[1], slots, q_norm=norm, eps=0.5)
 
     tensors = (draw.normal(*shape, dtype=BF16) for shape in (*[(rows, 2, 16)] * 3, (2, 3, 4, 2, 16)))

@@ -1,4 +1,4 @@
-"""`rope` and `rope_and_cache` as custom ops, for `torch.compile`. A `Rope` comes as the numbers that it works out."""
+"""RoPE and the cache write as custom ops, for `torch.compile`. A `Rope` comes as the numbers that it works out."""
 
 from functools import lru_cache
 from typing import Any
@@ -79,3 +79,10 @@ def _rope_and_cache(
 @_rope_and_cache.register_fake
 def _(q: Tensor, *others: Any) -> Tensor:
     return q.new_empty(q.shape)
+
+
+@torch.library.custom_op("truetile::write_cache", mutates_args=("k_cache", "v_cache"))
+def write_cache(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: float | None, v_scale: float | None
+) -> None:
+    api.write_cache(k, v, k_cache, v_cache, slots, k_scale, v_scale)
