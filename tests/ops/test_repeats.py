@@ -17,6 +17,7 @@ from truetile.formats.packed import Packed
 from truetile.formats.synthetic import random_weight
 from truetile.ops.case import Draw, same_bits
 from truetile.runtime import device as devices
+from truetile.runtime.memory import is_lasting
 
 launching = pytest.importorskip("truetile.runtime.launch")
 recording = pytest.importorskip("truetile.runtime.recording")
@@ -61,21 +62,43 @@ def rope_calls():
         yield (empty(5, 4, 64), None, empty(5, dtype=torch.int64), spec), {}
 
 
+def moe_experts_calls():
+    for tokens, activation in ((1, "silu"), (40, "silu"), (40, "gelu"), (300, "silu")):
+        routed = empty(tokens, 256), empty(tokens, 2, dtype=torch.int64), empty(tokens, 2)
+        for down in (empty(8, 256, 256), weight_of("Q4_0", 8 * 256, 256)):
+            yield (*routed, *empty(8, 512, 256).chunk(2, 1), down), {"activation": activation}
+
+
+def attention_calls():
+    """As transformers makes them."""
+    for options in (
+        {},
+        {"scaling": 0.5},
+        {"softcap": 2.0},
+        {"is_causal": False},
+        {"sliding_window": 9},
+        {"s_aux": empty(4)},
+    ):
+        yield (None, empty(1, 200, 4, 64).transpose(1, 2), empty(1, 2, 200, 64), empty(1, 2, 200, 64), None), options
+
+
 def described(value, names):
     """An argument, with each tensor as its type and whose memory it is."""
     if isinstance(value, torch.Tensor):
-        return names.get(value.data_ptr()) or (
-            value.shape if value.is_floating_point() else value.tolist()
-        ), value.dtype
+        if is_lasting(value):
+            return value.tolist()
+        return names.setdefault(value.data_ptr(), (len(names), value.untyped_storage().nbytes())), value.dtype
     if isinstance(value, tuple | list):
         return [type(value).__name__, *(described(each, names) for each in value)]
     return [type(value), described(list(vars(value).values()), names)] if is_dataclass(type(value)) else value
 
 
 @pytest.mark.parametrize("chip", ["sm_90", "gfx1151"])
-@pytest.mark.parametrize(("op", "calls"), [("linear", linear_calls), ("rope", rope_calls)])
-def test_a_repeat_launches_what_the_long_way_does(op, calls, chip, monkeypatch):
-    launched, planned, op = [], [], getattr(truetile, op)
+@pytest.mark.parametrize("name", ["linear", "rope", "moe_experts", "attention"])
+def test_a_repeat_launches_what_the_long_way_does(name, chip, monkeypatch):
+    launched, planned, op, calls = [], [], getattr(truetile, name), globals()[f"{name}_calls"]
+    if name == "attention":
+        op = pytest.importorskip("truetile.integrations.transformers.attention").attend
     for module in (launching, recording):
         monkeypatch.setattr(module, "start", lambda *launch: launched.append(launch))
     monkeypatch.setattr(devices, "_as_triton_sees", lambda arch: planned.append(arch) or arch)
@@ -86,8 +109,8 @@ def test_a_repeat_launches_what_the_long_way_does(op, calls, chip, monkeypatch):
         results = [each for each in (results if isinstance(results, tuple) else [results]) if each is not None]
         given = [getattr(each, "words", each) for each in (*results, *arguments, *options.values())]
         names = {each.data_ptr(): f"#{index}" for index, each in enumerate(given) if isinstance(each, torch.Tensor)}
-        ((kernel, _, values, settings),) = launched
-        return kernel, described(list(values), names), settings, [(each.shape, each.stride()) for each in results]
+        launches = [(kernel, described(list(values), names), settings) for kernel, _, values, settings in launched]
+        return launches, [(each.shape, each.stride()) for each in results]
 
     with devices.cpu_as(lookup(chip)):
         with planning.choosing(lambda op, problem, plan, candidates: plan):

@@ -1,11 +1,14 @@
 """A weight as a tensor and a string, which is what a custom op or a module's state can hold."""
 
+from collections.abc import Hashable
 from functools import lru_cache
+from typing import Any
 
 import torch
 
 from truetile.errors import InputError, UnsupportedError
 from truetile.formats import gguf, mlx
+from truetile.formats.dense import Dense
 from truetile.formats.format import Format
 from truetile.formats.gguf.blocks import Quantised
 from truetile.formats.packed import Packed
@@ -30,6 +33,13 @@ def taken_apart(weight: torch.Tensor | Weight) -> tuple[torch.Tensor, str]:
     if weight.plain is None:
         raise UnsupportedError(f"a {type(weight).__name__} weight cannot be compiled: call the op eagerly")
     return weight.plain, ""
+
+
+def likeness(weight: Any) -> tuple[Any, Hashable]:
+    """The tensor and the facts by which `runtime.repeats` knows an argument that has not been checked."""
+    if type(weight) is Packed:
+        return weight.words, (weight.label, weight.dtype)
+    return weight.matrix if type(weight) is Dense else weight, None
 
 
 def put_together(stored: torch.Tensor, label: str, dtype: torch.dtype) -> torch.Tensor | Weight:

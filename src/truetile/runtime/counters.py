@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from truetile.planning import ceil_div
-from truetile.runtime.lasting import lasting
+from truetile.runtime.memory import lasting
 
 _COUNTERS, _FOR_A_STREAM = 2**21, 1024
 _SPACING = 4  # elements, so that every launch's counters have the same alignment

@@ -1,138 +1,143 @@
-"""A call's one launch, with a gap wherever a tensor went, so that it can be made again on others."""
+"""A call's launches, with a gap wherever a tensor went, so that they can be made again on others."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
-from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from truetile.runtime.lasting import is_lasting
 from truetile.runtime.launch import diverted, is_intercepted, start
+from truetile.runtime.memory import is_lasting, noted
 
-Tensors = tuple[Any, ...]  # each a tensor or None
-Maker = Callable[[Tensors], Any]  # gives one argument, from a call's inputs followed by its new tensors
+Tensors = list[Any]  # a call's inputs, each a tensor or None, and then its fresh tensors
+Maker = Callable[[Tensors], Any]
+Places = dict[tuple[int, torch.dtype], int]  # a kernel sees only an address and a type, so a view stands for its tensor
 
 
 class _Unrepeatable(Exception):
-    """The launch takes a tensor that the call made on the way, such as a copy."""
+    """The call uses a tensor that it did not get from `fresh`, such as a copy, or two of its tensors look alike."""
+
+
+class _Launch(NamedTuple):
+    kernel: Any
+    arguments: list[Any]
+    gaps: list[tuple[int, Maker]]
+    options: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Recording:
     """It holds none of the call's tensors."""
 
-    kernel: Any
     device: torch.device
-    arguments: list[Any]
-    options: dict[str, Any]
-    gaps: list[tuple[int, Maker]]
-    new: list[tuple[tuple[int, ...], torch.dtype]]
-    returned: int | list[int | None]  # places among the tensors
-    in_place: bool
+    fresh: list[Callable[[], torch.Tensor]]
+    launches: list[_Launch]
+    result: Maker
+    in_place: list[int]  # the inputs that it writes
 
-    def repeat(self, tensors: Tensors) -> Any:
+    def repeat(self, inputs: tuple[Any, ...]) -> Any:
         """The call's result, or None if it must take the long way."""
-        if is_intercepted() or (self.in_place and _places(tensors) is None):
+        if is_intercepted():
             return None
-        device, arguments, returned = self.device, self.arguments.copy(), self.returned
-        for shape, dtype in self.new:
-            tensors += (torch.empty(shape, dtype=dtype, device=device),)
-        for index, make in self.gaps:
-            arguments[index] = make(tensors)
-        start(self.kernel, device, arguments, self.options)
-        if isinstance(returned, int):
-            return tensors[returned]
-        return tuple([None if place is None else tensors[place] for place in returned])
+        if self.in_place and len({inputs[place].data_ptr() for place in self.in_place}) < len(self.in_place):
+            return None
+        tensors = list(inputs)
+        for make in self.fresh:
+            tensors.append(make())
+        for kernel, arguments, gaps, options in self.launches:
+            arguments = arguments.copy()
+            for index, fill in gaps:
+                arguments[index] = fill(tensors)
+            start(kernel, self.device, arguments, options)
+        return self.result(tensors)
 
 
-def record(function: Callable[..., Any], arguments: tuple[Any, ...], tensors: Tensors) -> tuple[Any, Recording | None]:
-    """Call the function, and keep its launch if it makes just one."""
+def record(
+    function: Callable[..., Any], arguments: tuple[Any, ...], inputs: tuple[Any, ...]
+) -> tuple[Any, Recording | None]:
+    """Call the function, and keep its launches if they are all that it does."""
     if is_intercepted():
         return function(*arguments), None
-    launches, device = [], tensors[0].device
+    device, launches = inputs[0].device, []
+    made: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = []
 
     def note(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         launches.append((kernel, arguments, options))
         start(kernel, device, arguments, options)
 
-    token = diverted.set(note)
+    diverting, noting = diverted.set(note), noted.set(made)
     try:
         result = function(*arguments)
     finally:
-        diverted.reset(token)
+        noted.reset(noting)
+        diverted.reset(diverting)
+    tensors = [*inputs, *(tensor for tensor, _ in made)]
     try:
-        return result, _recording(*launches[0], tensors, result) if len(launches) == 1 else None
+        places = _places(tensors)
+        kept = [_with_gaps(*launch, places) for launch in launches]
+        results = [each for each in (result if isinstance(result, tuple) else [result]) if each is not None]
+        if not kept or any(each is not tensors[_place(each, places)] for each in results):
+            raise _Unrepeatable
+        in_place = [place for each in results if (place := _place(each, places)) < len(inputs)]
+        returned = _maker(result, places)
     except _Unrepeatable:
         return result, None
+    return result, returned and Recording(device, [make for _, make in made], kept, returned, in_place)
 
 
-def _recording(
-    kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any], inputs: Tensors, result: Any
-) -> Recording:
-    results = result if isinstance(result, tuple) else (result,)
-    written = [each for each in results if each is not None]
-    new = [each for each in written if not any(each is given for given in inputs)]
-    places = _places((*inputs, *new))
-    if places is None or not all(each.is_contiguous() for each in new):
-        raise _Unrepeatable
-    returned = [None if each is None else places[each.data_ptr(), each.dtype] for each in results]
-    gaps = {index: make for index, value in enumerate(arguments) if (make := _maker(value, places)) is not None}
-    return Recording(
-        kernel,
-        inputs[0].device,
-        [None if index in gaps else value for index, value in enumerate(arguments)],
-        options,
-        list(gaps.items()),
-        [(tuple(each.shape), each.dtype) for each in new],
-        returned if isinstance(result, tuple) else places[result.data_ptr(), result.dtype],
-        in_place=len(new) < len(written),
-    )
-
-
-def _places(tensors: Tensors) -> dict[tuple[int, torch.dtype], int] | None:
-    """A kernel sees only an address and a type, so a view stands for its tensor. None if two look alike."""
+def _places(tensors: Tensors) -> Places:
     seen = [((each.data_ptr(), each.dtype), place) for place, each in enumerate(tensors) if each is not None]
-    places = dict(seen)
-    return places if len(places) == len(seen) else None
-
-
-def _maker(value: Any, places: dict[tuple[int, torch.dtype], int]) -> Maker | None:
-    """None for an argument that stays the same."""
-
-    def place_of(tensor: Any) -> int:
-        if not isinstance(tensor, torch.Tensor) or (tensor.data_ptr(), tensor.dtype) not in places:
-            raise _Unrepeatable
-        return places[tensor.data_ptr(), tensor.dtype]
-
-    kind = type(value)
-    if isinstance(value, torch.Tensor):
-        return None if is_lasting(value) else itemgetter(place_of(value))
-    if hasattr(kind, "renewal"):  # scratch memory, which knows how to make its like
-        return partial(_renewed, value.renewal())
-    if isinstance(value, tuple) and all(map(_is_plain, value[1:])):
-        return partial(_view, kind, place_of(value[0]), value[1:])
-    if is_dataclass(kind):  # a tensor descriptor
-        return partial(_descriptor, kind, place_of(getattr(value, "base", None)), vars(value) | {"base": None})
-    if not _is_plain(value):
+    if len(places := dict(seen)) < len(seen):
         raise _Unrepeatable
-    return None
+    return places
+
+
+def _place(tensor: Any, places: Places) -> int:
+    if not isinstance(tensor, torch.Tensor) or (tensor.data_ptr(), tensor.dtype) not in places:
+        raise _Unrepeatable
+    return places[tensor.data_ptr(), tensor.dtype]
+
+
+def _with_gaps(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any], places: Places) -> _Launch:
+    gaps = {index: fill for index, value in enumerate(arguments) if (fill := _maker(value, places)) is not None}
+    kept = [None if index in gaps else value for index, value in enumerate(arguments)]
+    return _Launch(kernel, kept, list(gaps.items()), options)
+
+
+def _maker(value: Any, places: Places) -> Maker | None:
+    """What gives this value in a later call, or None if it stays the same."""
+    kind = type(value)
+    if _is_plain(value) or (isinstance(value, torch.Tensor) and is_lasting(value)):
+        return None
+    if issubclass(kind, tuple):
+        gaps = {index: _place(item, places) for index, item in enumerate(value) if not _is_plain(item)}
+        kept = [None if index in gaps else item for index, item in enumerate(value)]
+        return _tuple_maker(kind, kept, list(gaps.items())) if gaps else None
+    if is_dataclass(kind):
+        return _descriptor_maker(kind, vars(value) | {"base": None}, _place(getattr(value, "base", None), places))
+    return itemgetter(_place(value, places))
 
 
 def _is_plain(value: Any) -> bool:
-    return value is None or isinstance(value, int | float | str)
+    return value is None or issubclass(type(value), int | float | str)
 
 
-def _renewed(make: Callable[[], Any], tensors: Tensors) -> Any:
-    return make()
+def _tuple_maker(kind: Any, kept: list[Any], gaps: list[tuple[int, int]]) -> Maker:
+    def make(tensors: Tensors) -> Any:
+        items = kept.copy()
+        for index, place in gaps:
+            items[index] = tensors[place]
+        return tuple.__new__(kind, items)
+
+    return make
 
 
-def _view(kind: type[tuple[Any, ...]], place: int, rest: tuple[Any, ...], tensors: Tensors) -> Any:
-    return tuple.__new__(kind, (tensors[place], *rest))
+def _descriptor_maker(kind: Any, fields: dict[str, Any], place: int) -> Maker:
+    def make(tensors: Tensors) -> Any:
+        descriptor = object.__new__(kind)  # its checks held for the first, whose sizes and alignment were the same
+        descriptor.__dict__ = fields.copy()
+        descriptor.base = tensors[place]
+        return descriptor
 
-
-def _descriptor(kind: type, place: int, fields: dict[str, Any], tensors: Tensors) -> Any:
-    descriptor: Any = object.__new__(kind)
-    vars(descriptor).update(fields, base=tensors[place])
-    return descriptor
+    return make

@@ -7,6 +7,7 @@ import torch
 
 from truetile import planning
 from truetile.runtime.device import cpu_arch, triton_version
+from truetile.runtime.tracing import is_tracing
 
 ResultT = TypeVar("ResultT")
 
@@ -16,12 +17,14 @@ _MOST_KNOWN = 4096
 def repeated(
     function: Callable[..., ResultT], arguments: tuple[Any, ...], tensors: tuple[Any, ...], facts: Hashable
 ) -> ResultT:
-    """`function(*arguments)`, or the same launch on other tensors.
+    """`function(*arguments)`, or the same launches on other tensors.
 
     `tensors` are all those among the arguments, with None for an absent one, and `facts` is everything else that the
     call depends on. The function may read an address only for its alignment to 16 bytes, or to refuse two alike. It
-    returns a tensor or a tuple of them, and nothing but its launches writes to those.
+    returns a tensor or a tuple of them, each an input or from `memory.fresh`, and only its launches write to any.
     """
+    if is_tracing():
+        return function(*arguments)
     try:
         key = _key(function, tensors, facts)
         known = planning.derived.get(key)

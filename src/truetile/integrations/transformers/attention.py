@@ -7,6 +7,7 @@ import torch
 from truetile.errors import InputError, UnsupportedError
 from truetile.integrations.transformers.masks import Spans, as_bias
 from truetile.ops.attention.api import attention, paged_attention, ragged_attention
+from truetile.runtime.repeats import repeated
 
 # Models pass on every keyword that they were given. These tensors serve other layers or the loss.
 _FOR_OTHERS = frozenset(
@@ -65,9 +66,14 @@ def attend(
         return _ragged(q, k, v, mask, mask.packed_starts, mask.packed_starts, mask.longest, options), None
     options |= {"causal": mask.causal, "window": mask.window}
     if mask.rows is None:
-        return attention(q, k, v, **options), None
+        facts = scaling, softcap, mask.causal, mask.window
+        return repeated(_dense, (q, k, v, options), (q, k, v, s_aux), facts), None
     rows, starts, lengths = (_beside(q, tensor) for tensor in (mask.rows, mask.key_starts, mask.key_lengths))
     return paged_attention(q, k, v, rows, lengths, key_starts=starts, work=mask.work, **options), None
+
+
+def _dense(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    return attention(q, k, v, **options)
 
 
 def _refuse_unsupported(dropout: float, others: dict[str, Any]) -> None:

@@ -34,7 +34,7 @@ class Spans:
     key_lengths: torch.Tensor | None = None
     packed_starts: torch.Tensor | None = None  # of the sequences in the flattened batch, and then their end
     longest: int | None = None  # of those
-    work: WorkLists = field(default_factory=WorkLists)
+    work: WorkLists = field(default_factory=lambda: WorkLists())  # Dynamo takes no class as a factory
 
     ndim = 4  # which tells transformers that this is no padding mask
 

@@ -23,6 +23,7 @@ from truetile.ops.attention.call import (
 )
 from truetile.runtime.checks import FLOATS, INDICES, expect, expect_apart, expect_writable
 from truetile.runtime.device import arch_of
+from truetile.runtime.memory import unwritten
 from truetile.runtime.tracing import is_tracing
 
 __all__ = ["WorkLists", "attention", "paged_attention", "ragged_attention"]
@@ -238,7 +239,7 @@ def _outputs(
     """With `has_gaps`, some rows may belong to no sequence, and no kernel visits those."""
     shape = (*q.shape[:-1], v.shape[-1])
     if out is None:
-        out = q.new_zeros(shape) if has_gaps else q.new_empty(shape)
+        out = q.new_zeros(shape) if has_gaps else unwritten(shape, q.dtype, q.device)
     else:
         expect("out", out, shape, (q.dtype, torch.float32), q.device)
         expect_writable("out", out)

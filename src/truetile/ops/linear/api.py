@@ -7,13 +7,14 @@ import torch
 
 from truetile.arch import Arch
 from truetile.errors import InputError, UnsupportedError
-from truetile.formats.dense import Dense, as_weight
-from truetile.formats.packed import Packed
+from truetile.formats.dense import as_weight
+from truetile.formats.labels import likeness
 from truetile.formats.weight import Weight
 from truetile.ops.linear import reference
 from truetile.ops.linear.segments import side_by_side
 from truetile.runtime.checks import FLOATS, dtype_name, expect, expect_apart, expect_writable, is_same_view
 from truetile.runtime.device import arch_of
+from truetile.runtime.memory import unwritten
 from truetile.runtime.repeats import repeated
 from truetile.runtime.tracing import delivered, is_tracing
 
@@ -42,13 +43,10 @@ def linear(
     A tuple of weights, in any formats, stands for their rows one after another. Each keeps the bits that it has alone.
     """
     arguments = x, weight, bias, activation, residual, out, out_dtype
-    if out is not None or is_tracing():  # whether `out` overlaps an input depends on more than its alignment
+    if out is not None:  # whether it overlaps an input depends on more than its alignment
         return _linear(*arguments)
-    if type(weight) is Packed:
-        facts = weight.label, weight.dtype, activation, out_dtype
-        return repeated(_linear, arguments, (x, weight.words, bias, residual), facts)
-    matrix = weight.matrix if type(weight) is Dense else weight
-    return repeated(_linear, arguments, (x, matrix, bias, residual), (activation, out_dtype))
+    stored, kind = likeness(weight)
+    return repeated(_linear, arguments, (x, stored, bias, residual), (kind, activation, out_dtype))
 
 
 def _linear(
@@ -176,7 +174,7 @@ def _launch(
     if max(rows, columns, depth) > _LONGEST_SIDE:
         raise UnsupportedError(f"a product of {rows} x {depth} by {columns} is too long: keep each side under 2^31")
     if out is None:
-        out = torch.empty((*x.shape[:-1], columns), dtype=out_dtype, device=x.device)
+        out = unwritten((*x.shape[:-1], columns), out_dtype, x.device)
     matrix = out.reshape(rows, columns)
     if residual is not None:
         residual = residual.reshape(rows, columns)

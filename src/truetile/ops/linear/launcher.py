@@ -12,13 +12,15 @@ from truetile.formats.language import has_far_strides, is_aligned
 from truetile.formats.packed import Packed
 from truetile.formats.weight import Weight
 from truetile.ops.linear.kernels import matmul
-from truetile.ops.linear.partials import Partials, new_partials
+from truetile.ops.linear.partials import Partials
 from truetile.ops.linear.plan import PLANNER
 from truetile.ops.linear.segments import segment_depth
 from truetile.ops.linear.tiles import MatmulPlan, Problem, Scheduled, Streamed, Unpacking, decodes_cheaply
 from truetile.ops.linear.unpacking import unpack
 from truetile.planning import ceil_div, ceil_power_of_two
+from truetile.runtime.counters import counter
 from truetile.runtime.launch import launch
+from truetile.runtime.memory import fresh, unwritten
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,7 @@ def _partials(device: torch.device, tiles: int, problem: Problem, plan: MatmulPl
     if not plan.split:
         return None
     size = tiles * problem.segments * problem.weights * plan.row_tile * plan.column_tile
-    return new_partials(device, size, tiles)
+    return Partials(unwritten((size,), torch.float32, device), fresh(counter, device, tiles))
 
 
 def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> None:

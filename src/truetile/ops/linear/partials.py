@@ -1,27 +1,14 @@
 """How the segments of a depth become one total: folded by one program, or left in memory by several."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-
-from truetile.runtime.counters import counter
 
 
 class Partials(NamedTuple):
     sums: tl.tensor  # float32 [tiles, segments, weights, row tile, column tile]
     arrivals: tl.tensor  # int32 [tiles], found at zero and left at zero
-
-    def renewal(self) -> Callable[[], "Partials"]:
-        """What makes the same for a later launch."""
-        return partial(new_partials, self.sums.device, len(self.sums), len(self.arrivals))
-
-
-def new_partials(device: torch.device, size: int, tiles: int) -> Partials:
-    return Partials(torch.empty(size, dtype=torch.float32, device=device), counter(device, tiles))
 
 
 @triton.jit

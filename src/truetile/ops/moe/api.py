@@ -7,6 +7,7 @@ import torch
 
 from truetile.errors import InputError, UnsupportedError
 from truetile.formats.dense import as_weight
+from truetile.formats.labels import likeness
 from truetile.formats.weight import Weight
 from truetile.ops.linear.api import gate_up, linear
 from truetile.ops.linear.reference import ACTIVATIONS
@@ -15,6 +16,7 @@ from truetile.ops.moe.plan import MOST_EXPERTS, MOST_PAIRS, MOST_SLOTS
 from truetile.ops.moe.stack import Stack, as_stacks
 from truetile.runtime.checks import FLOATS, INDICES, expect
 from truetile.runtime.device import arch_of
+from truetile.runtime.repeats import repeated
 from truetile.runtime.tracing import is_tracing
 
 Matrix = torch.Tensor | Weight
@@ -80,6 +82,23 @@ def moe_experts(
     or each is a matrix in any format that stacks the experts' rows. An id outside 0 to E - 1 adds nothing, and a
     repeated one counts each time. `shared` is the (gate, up, down) of one more expert, which every token adds whole.
     """
+    arguments = x, expert_ids, expert_weights, gate, up, down, activation, shared
+    if shared is not None:
+        return _moe_experts(*arguments)
+    stored, kinds = zip(likeness(gate), likeness(up), likeness(down), strict=True)
+    return repeated(_moe_experts, arguments, (x, expert_ids, expert_weights, *stored), (kinds, activation))
+
+
+def _moe_experts(
+    x: torch.Tensor,
+    expert_ids: torch.Tensor,
+    expert_weights: torch.Tensor,
+    gate: Matrix,
+    up: Matrix,
+    down: Matrix,
+    activation: str,
+    shared: tuple[Matrix, Matrix, Matrix] | None,
+) -> torch.Tensor:
     stacks = _check(x, gate, up, down, activation, shared)
     expect("expert_ids", expert_ids, (x.shape[0], "slots"), INDICES, x.device)
     expect("expert_weights", expert_weights, expert_ids.shape, FLOATS, x.device)

@@ -15,6 +15,7 @@ from truetile.ops.moe.routing import choose_experts, combine_slots, list_tiles
 from truetile.ops.moe.stack import Stack
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.runtime.launch import launch
+from truetile.runtime.memory import unwritten
 
 
 class Work(NamedTuple):
@@ -55,7 +56,7 @@ def experts(
     work = list_work(arch, ids, gate.experts)
     inner = _multiply(arch, work, x, slots, (gate, up), activation)
     results = _multiply(arch, work, inner, 1, (down,), None)
-    out, plan = x.new_empty(x.shape), ROWS(hidden, arch)
+    out, plan = unwritten(x.shape, x.dtype, x.device), ROWS(hidden, arch)
     arguments = (results, ids, weights, shared, out, tokens, gate.experts, hidden, slots, plan)
     launch(
         combine_slots, ceil_div(tokens, plan.rows) * ceil_div(hidden, plan.columns), x.device, arch, plan, *arguments
@@ -69,7 +70,7 @@ def list_work(arch: Arch, ids: torch.Tensor, experts: int) -> Work:
     if not grouping.listed:
         return Work(problem, grouping, pairs, None, ids.view(-1))
     tiles = grouping.tiles(pairs, experts)
-    order, tile_list = ids.new_empty(pairs, dtype=torch.int32), ids.new_empty((tiles, 4), dtype=torch.int32)
+    order, tile_list = (unwritten(shape, torch.int32, ids.device) for shape in ((pairs,), (tiles, 4)))
     arguments = (ids, order, tile_list, pairs, tiles, grouping.row_tile, grouping.chunk)
     launch(list_tiles, experts, ids.device, arch, grouping, *arguments)
     return Work(problem, grouping, pairs, order, tile_list)
@@ -96,7 +97,7 @@ def _multiply(
     )
     plan = PRODUCT(product_problem(work.problem, work.grouping, one), arch)
     parts = ceil_div(work.grouping.row_tile, plan.row_tile)  # a chip may not hold a whole listed tile
-    out = x.new_empty((work.pairs, columns))
+    out = unwritten((work.pairs, columns), x.dtype, x.device)
     launch(
         expert_matmul,
         len(work.tile_list) * parts * ceil_div(columns, plan.column_tile),

@@ -15,8 +15,8 @@ import triton.language as tl
 from truetile.arch import Arch
 from truetile.ops.rope.spec import Rope, frequency_words
 from truetile.planning import Plan
-from truetile.runtime.lasting import lasting
 from truetile.runtime.launch import launch
+from truetile.runtime.memory import lasting
 from truetile.runtime.primitives import await_inputs
 
 _RADIANS_PER_UNIT = tl.constexpr(math.pi / 2 / 2**32)  # where a quarter turn is 2**32 units

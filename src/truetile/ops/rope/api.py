@@ -34,8 +34,6 @@ def rope(
     The angles come from `positions` and `spec`, or from `table`, which is laid out as `spec.table(...)` is. A position
     outside the table gives zeros in the rotary part.
     """
-    if is_tracing():
-        return _rope(q, k, positions, spec, table, inplace)
     return repeated(_rope, (q, k, positions, spec, table, inplace), (q, k, positions, table), (spec, inplace))
 
 

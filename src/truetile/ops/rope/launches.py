@@ -12,6 +12,7 @@ from truetile.ops.rope.plan import Grid, Problem, planner
 from truetile.ops.rope.spec import Rope
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.runtime.launch import launch
+from truetile.runtime.memory import unwritten
 
 Part = tuple[int, int, int]  # of a head: its first element, its length, and the width of the tile that holds it
 
@@ -56,8 +57,8 @@ def rope(
     table: torch.Tensor | None,
     inplace: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    new_q = q if inplace else q.new_empty(q.shape)
-    new_k = k if inplace or k is None else k.new_empty(k.shape)
+    new_q = q if inplace else unwritten(q.shape, q.dtype, q.device)
+    new_k = k if inplace or k is None else unwritten(k.shape, k.dtype, k.device)
     jobs = _heads(q), _heads(new_q), None, _heads(k), _heads(new_k), None, None, None, None, None
     kv_heads = 0 if k is None else k.shape[1]
     shape = Shape(q.shape[1], kv_heads, q.shape[2], spec.rotary_size // 2, spec.interleaved, bool(inplace), None)

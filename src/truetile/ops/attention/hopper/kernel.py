@@ -19,6 +19,7 @@ from truetile.ops.attention.hopper.plan import REGISTERS, WARPGROUP_ROWS, Schedu
 from truetile.ops.attention.records import COPY_COLUMNS, Traits
 from truetile.runtime.counters import counter
 from truetile.runtime.launch import launch
+from truetile.runtime.memory import fresh
 from truetile.runtime.primitives import await_inputs
 
 
@@ -39,7 +40,7 @@ def run(
     q = descriptor(call.q, WARPGROUP_ROWS // plan.pack, plan.pack)
     k, v = (descriptor(tensor, traits.copied_keys, 1) for tensor in (call.k, call.v))
     at_launch, computing, others = REGISTERS[plan.warpgroups]
-    arguments = (q, k, v, call.page_table, work, counter(device), *shared, plan, computing, others)
+    arguments = (q, k, v, call.page_table, work, fresh(counter, device), *shared, plan, computing, others)
     launch(attend_scheduled, min(most_items, arch.compute_units), device, arch, plan, *arguments, maxnreg=at_launch)
 
 
