@@ -60,6 +60,26 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_theta": 1e6,
         "dtype": "bfloat16",
     },
+    "qwen3.6-35b-a3b": {
+        "model_type": "qwen3_5_moe",
+        "vocab_size": 248320,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "num_hidden_layers": 40,
+        "full_attention_interval": 4,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "mtp_num_hidden_layers": 1,
+        "max_position_embeddings": 262144,
+        "rope_theta": 1e7,
+        "dtype": "bfloat16",
+    },
 }
 
 
@@ -94,7 +114,7 @@ def packed_type(config: ModelConfig, quantisation: str, name: str) -> str:
     """Q4_K_M widens the head, and V and down in the outer eighths of the layers and in every third between."""
     if quantisation != "Q4_K_M":
         return quantisation
-    if (found := re.fullmatch(r"model\.layers\.(\d+)\..*\.(v|down)_proj\.weight", name)) is None:
+    if (found := re.fullmatch(r"model\.layers\.(\d+)\..*\.(v_proj|in_proj_qkv|down_proj)\.weight", name)) is None:
         return "Q6_K" if name == (EMBEDDING if config.tied_head else HEAD) else "Q4_K"
     layer, first, last = int(found[1]), config.layers // 8, 7 * config.layers // 8
     return "Q4_K" if layer in range(first, last) and (layer - first) % 3 < 2 else "Q6_K"

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 
 import truetile
+from truetile.ops.gate.api import sigmoid_gate
 from truetile.planning import ceil_div
 from truetile.tools.bench.contest import Contest
 from truetile.tools.bench.results import OURS, Role
+from truetile.tools.bench.suites import delta_net
 from truetile.tools.bench.suites.quantised import packed_copies
 from truetile.tools.bench.workload import CHECKED, Call, Check, Contender, Inputs, Outputs
 from truetile.tools.explain import calls
 from truetile.tools.explain.call import Call as Described
+from truetile.tools.explain.delta_net import DeltaNet
 from truetile.tools.explain.formats import DENSE
 
 _WEIGHT_BYTES = 2**30  # of all the copies of one matrix: more than any cache holds
@@ -67,10 +70,14 @@ def _work(call: Described) -> tuple[int, int]:
             width = call.batch * (call.head_size + call.value_size)
             flops = 2 * width * call.q_heads * call.queries * call.keys
             elements = width * (call.q_heads * call.queries + call.kv_heads * call.keys)
+        case DeltaNet():
+            return delta_net.work(call.layer, call.batch, call.batch * call.queries)
         case calls.Rope():
             flops, elements = 0, 2 * call.tokens * (call.q_heads + 2 * call.kv_heads) * call.head_size
         case calls.Norm():
             flops, elements = 0, 4 * call.rows * call.width
+        case calls.Gate():
+            flops, elements = 0, 3 * call.tokens * call.groups * call.width
         case calls.Embed():
             flops, elements = 0, 2 * call.tokens * call.hidden
         case calls.Sample():
@@ -171,9 +178,23 @@ def _attention(call: calls.Attention, inputs: Inputs) -> Call:
     return lambda i: [op(q[i], k[i], v[i], out=out[i], **options)]
 
 
+def _delta_net(call: DeltaNet, inputs: Inputs) -> Call:
+    """It writes other slots than it reads, so that a repeat gives the same bits."""
+    made = delta_net.made_calls(inputs, call.layer, call.batch, call.queries, 2 * call.batch)
+    return lambda i: [truetile.delta_net(*made[i][:-2], tiled_heads=call.tiled_heads), made[i].state[call.batch :]]
+
+
 def _norm(call: calls.Norm, inputs: Inputs) -> Call:
     (x, residual), weight = (inputs.normal(call.rows, call.width) for _ in range(2)), inputs.normal(call.width)
     return lambda i: truetile.add_rms_norm(x[i], residual[i], weight[i], 1e-6)
+
+
+def _gate(call: calls.Gate, inputs: Inputs) -> Call:
+    x, other = (inputs.normal(call.tokens, call.groups, call.width) for _ in range(2))
+    if not call.shared:
+        return lambda i: [sigmoid_gate(x[i], other[i])]
+    gate = inputs.normal(call.tokens, call.groups, 1)
+    return lambda i: [sigmoid_gate(x[i], gate[i], other[i])]
 
 
 def _embed(call: calls.Embed, inputs: Inputs) -> Call:
@@ -191,7 +212,9 @@ def _sample(call: calls.Sample, inputs: Inputs) -> Call:
 
 _MAKERS: dict[str, Callable[[Any, Inputs], Call]] = {
     "attention": _attention,
+    "delta_net": _delta_net,
     "embed": _embed,
+    "gate": _gate,
     "linear": _linear,
     "moe": _moe,
     "norm": _norm,
