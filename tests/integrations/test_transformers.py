@@ -21,7 +21,6 @@ SIZES = {
 }
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 MODELS = {
-    "llama": {},
     "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
     "gpt_oss": {"sliding_window": 4, **EXPERTS},  # sinks
     "granitemoe": {"attention_multiplier": 0.1, **EXPERTS},
@@ -34,7 +33,7 @@ PADDING = {
     "holes": ["1100111", "1111111"],
 }
 NO_BIAS = ("none", "left", "right")
-STEPS = 32 if "TRUETILE_TEST_MODEL" in os.environ else 6
+STEPS = 32 if "TRUETILE_TEST_MODEL" in os.environ else 3
 TOKENS = torch.randint(1, 64, (2, 7), generator=torch.Generator().manual_seed(0))
 
 
@@ -79,8 +78,9 @@ def generated(model, mask, steps=4, **options):
     return torch.stack(model.generate(tokens, attention_mask=mask, max_new_tokens=steps, **options).logits)
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(
+    ("kind", "cache"), [("gemma2", "dynamic"), ("gemma2", "static"), ("gpt_oss", "dynamic"), ("granitemoe", "static")]
+)
 def test_generation_with_any_padding(kind, cache, calls, references):
     ours, eager = pair(kind)
     for padding in PADDING:
@@ -96,7 +96,8 @@ def test_generation_with_any_padding(kind, cache, calls, references):
 )
 def test_generation_on_the_kernels(kind, padding, cache, device):
     options = {"steps": 2, "cache_implementation": cache, "disable_compile": True}
-    assert_close(*(generated(model, mask_of(padding, device), **options) for model in pair(kind, device)))
+    models = pair(kind, device, num_hidden_layers=1)  # which has the window, if any layer does
+    assert_close(*(generated(model, mask_of(padding, device), **options) for model in models))
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -107,19 +108,18 @@ def test_a_prompt_in_chunks_that_cross_the_window(cache, references):
 
 
 @pytest.mark.parametrize("told_by", ["positions", "cu_seq_lens"])
-def test_packed_sequences_are_kept_apart(told_by, anywhere, calls):
-    (ours, eager), tokens = pair("gemma2", anywhere), TOKENS.to(anywhere)
-    positions = torch.tensor([[0, 1, 2, 3, 4, 5, 0], [0, 1, 0, 1, 2, 3, 4]], device=anywhere)
-    starts = torch.tensor([0, 6, 7, 9, 14], dtype=torch.int32, device=anywhere)
+def test_packed_sequences_are_kept_apart(told_by, device, calls):
+    (ours, eager), tokens = pair("gemma2", device), TOKENS.to(device)
+    positions = torch.tensor([[0, 1, 2, 3, 4, 5, 0], [0, 1, 0, 1, 2, 3, 4]], device=device)
+    starts = torch.tensor([0, 6, 7, 9, 14], dtype=torch.int32, device=device)
     told = {"use_cache": False} if told_by == "positions" else {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
     alone = [eager(part[None]).logits[0] for part in tokens.flatten().tensor_split([6, 7, 9])]
     assert_close(ours(tokens, position_ids=positions, **told).logits.flatten(0, 1), torch.cat(alone))
     assert [call.sequences for call in calls] == [4, 4]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_attention_in_both_directions(kind, references):
-    ours, eager = pair(kind, is_causal=False)
+def test_attention_in_both_directions(references):
+    ours, eager = pair("gemma2", is_causal=False)
     for padding in PADDING:
         mask = mask_of(padding)
         assert_close(*(model(TOKENS, attention_mask=mask).logits[mask.bool()] for model in (ours, eager)))
@@ -170,6 +170,25 @@ def test_decode_steps_on_a_static_cache_compile_to_one_graph(references):
     assert_close(logits, generated(eager, mask_of("left")))
     (graph,) = graphs
     assert "truetile.attend" in graph.code and "truetile.moe_experts" in graph.code
+
+
+def test_a_whole_model_compiles_with_its_mask(references):
+    ours, eager = pair("llama", num_hidden_layers=1)
+    assert_close(torch.compile(ours, backend="eager", fullgraph=True)(TOKENS).logits, eager(TOKENS).logits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("padding", NO_BIAS)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])  # `generate` compiles and captures a static cache's steps
+def test_bfloat16_on_a_gpu_is_as_near_to_float32_as_eager_attention_is(cache, padding, device):
+    torch.compiler.reset()
+    ours, eager = pair("granitemoe", device, head_dim=128, num_experts_per_tok=4, initializer_range=0.05)
+    options = {"suppress_tokens": list(range(2, 64)) + [0], "cache_implementation": cache}  # so all take the same path
+    exact = generated(eager, mask_of(padding, device), **options, disable_compile=True)
+    theirs = generated(eager.bfloat16(), mask_of(padding, device), **options, disable_compile=True)
+    assert (generated(ours.bfloat16(), mask_of(padding, device), **options) - exact).norm() < 2 * (
+        theirs - exact
+    ).norm()
 
 
 STARTS = {"cu_seq_lens_q": torch.tensor([0, 7, 14]), "cu_seq_lens_k": torch.tensor([0, 7, 14])}

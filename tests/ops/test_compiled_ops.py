@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import truetile
+from truetile import planning
 from truetile.formats.synthetic import random_weight
 from truetile.models.rotation import DividedRope
 from truetile.ops.case import Draw, same_bits
@@ -49,6 +50,23 @@ def paged_attention(draw, rows):
     caches = (draw.normal(9, 4, 1, 16, dtype=BF16) for _ in range(2))
     indices = draw.integers(9, rows, 3), draw.integers(9, rows), draw.integers(3, rows)
     return call, (draw.normal(rows, 2, 16, dtype=BF16), *caches, *indices)
+
+
+def delta_net(draw, rows):
+    weights = truetile.DeltaWeights(
+        *(draw.normal(*shape, dtype=torch.float32) for shape in ((96, 4), (4,), (4,), (8,)))
+    )
+    shapes = (rows, 96), (rows, 4, 8), (rows, 4), (rows, 4), (2, 3, 96)
+    slots = [torch.tensor(each, device=draw.device) for each in ([0, -1], [0, 0] + [1] * (rows - 2), [0, 2, rows])]
+
+    def call(qkv, gate, step, strength, history, *others):
+        return truetile.delta_net(qkv, gate, step, strength, weights, history, *others, eps=0.5, tiled_heads=True)
+
+    return call, (
+        *(draw.normal(*shape, dtype=BF16) for shape in shapes),
+        draw.normal(2, 4, 16, 8, dtype=torch.float32),
+        *slots,
+    )
 
 
 def embed(draw, rows):
@@ -161,3 +179,25 @@ def test_one_graph_gives_the_eager_bits_at_any_length_and_its_ops_pass_opcheck(n
     assert len(graphs) == 1 and met
     op, arguments = met[-1]
     torch.library.opcheck(op, arguments)
+
+
+def test_the_checks_are_traced_too():
+    with torch.enable_grad(), pytest.raises(Exception, match="x requires a gradient"):
+        torch.compile(truetile.rms_norm, backend="eager", fullgraph=True)(
+            *torch.ones(2, 4, requires_grad=True).unbind()
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPS)
+def test_inductor_and_its_graphs_give_the_eager_bits(name, device, monkeypatch):
+    from truetile.ops.rope import angles
+    from truetile.runtime import counters
+
+    # What an op keeps from its first call must not come from the graph's own memory pool.
+    for owner, kept in ((angles, "_frequencies"), (counters, "_supplies"), (planning, "derived")):
+        monkeypatch.setattr(owner, kept, {})
+    call, inputs = OPS[name](Draw(device), 5)
+    compiled = torch.compile(call, mode="reduce-overhead", fullgraph=True)
+    results = [copies(outcome(compiled, inputs)) for _ in range(4)]
+    assert all(agree(result, outcome(call, inputs)) for result in results)

@@ -58,7 +58,7 @@ def launch(
         with watching(None):
             watcher(kernel, arguments, partial(launch, kernel, programs, device, arch, plan, **options))
         return
-    arguments = tuple([_constant(value) if _is_record(type(value)) else value for value in arguments])
+    arguments = tuple([_constant(value) if _is_record(value.__class__) else value for value in arguments])
     options |= {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": False, "grid": (programs,)}
     if arch.family is Family.CDNA:
         options |= AMD_MATRIX_OPTIONS

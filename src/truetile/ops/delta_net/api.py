@@ -9,6 +9,7 @@ from truetile.ops.delta_net.plan import LARGEST_HEAD, WIDEST_CONVOLUTION
 from truetile.ops.norm.api import check_eps
 from truetile.runtime.checks import FLOATS, INDICES, expect, expect_apart, expect_writable
 from truetile.runtime.device import arch_of
+from truetile.runtime.tracing import delivered, is_tracing
 
 __all__ = ["DeltaWeights", "delta_net"]
 
@@ -49,6 +50,10 @@ def delta_net(
     _check_indices(call)
     _check_written(call, out)
     check_eps(eps)
+    if is_tracing():
+        from truetile.ops.delta_net import custom
+
+        return delivered(custom.delta_net(call), out)
     arch = arch_of(qkv.device)
     if arch is None:
         result = reference.delta_net(call)
