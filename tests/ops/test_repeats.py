@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import is_dataclass
@@ -152,11 +153,12 @@ def test_a_repeat_refuses_what_the_long_way_does(device):
 def test_threads_get_the_bits_that_one_does(anywhere):
     draw, arch = Draw(anywhere), devices.cpu_arch.get()
     inputs = [draw.normal(2, 64, dtype=BF16) for _ in range(4)]
-    positions = draw.integers(99, 2)
+    positions, ready = draw.integers(99, 2), threading.Barrier(4)
 
     def work(x):
         with devices.cpu_as(arch):
             weights = [random_weight("Q8_0", 64, 64, BF16, anywhere, seed) for seed in range(1 if arch else 30)]
+            ready.wait(60)
             total = sum(truetile.linear(x, weight) for weight in weights)
             return truetile.rope(total[:, None], None, positions, truetile.Rope(64, 77.0))[0]
 
@@ -167,6 +169,7 @@ def test_threads_get_the_bits_that_one_does(anywhere):
             together = list(pool.map(work, inputs))
     finally:
         sys.setswitchinterval(interval)
+    ready = threading.Barrier(1)
     assert all(same_bits(result, work(x)) for result, x in zip(together, inputs, strict=True))
 
 
