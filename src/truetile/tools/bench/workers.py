@@ -192,7 +192,7 @@ def _machine(device: torch.device) -> dict[str, Any]:
     versions = {"truetile": truetile.__version__, "torch": str(torch.__version__)}
     if on_gpu and torch.version.cuda:
         versions["cuDNN"] = str(torch.backends.cudnn.version())
-    for name in ("triton", "flashinfer-python", "vllm"):
+    for name in ("triton", "flashinfer-python", "vllm", "fla-core"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     bandwidth = timing.memory_bandwidth(device) if on_gpu else timing.memory_bandwidth(device, rows=64)
