@@ -10,8 +10,7 @@ from tiny_quantised import quantised, write_gguf
 
 from truetile.errors import CheckpointError, InputError, UnsupportedError
 from truetile.formats.packed import Packed
-
-pytestmark = pytest.mark.usefixtures("references")
+from truetile.runtime.device import cpu_as
 
 PROMPT = random_tokens(22)
 
@@ -22,7 +21,8 @@ def assert_alike(model, twin, predicting=False):
         hidden = session.hidden(PROMPT[:-1])
         return session.decoder.project(hidden), session.predict(PROMPT[1:], hidden) if predicting else None
 
-    torch.testing.assert_close(results(model), results(twin), atol=5e-5, rtol=0)
+    with cpu_as(None):
+        torch.testing.assert_close(results(model), results(twin), atol=5e-5, rtol=0)
 
 
 @pytest.mark.parametrize("settings", [DENSE, MOE], ids=["dense", "moe"])
@@ -52,6 +52,20 @@ def test_an_mlx_folder_has_lost_its_prediction_head(tmp_path):
     assert_alike(folder, tmp_path)
     with pytest.raises(InputError, match="has no multi-token-prediction head"):
         load_decoder(folder, predicting=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["gguf", "mlx"])
+def test_the_kernels_run_a_packed_hybrid(tmp_path, device, kind):
+    changes = MOE | {"num_experts": 2}  # every expert is used, so that no rounding can change the routing
+    if kind == "gguf":
+        model = write_gguf(tmp_path / "model.gguf", *hybrid_gguf(tmp_path, **changes))
+    else:
+        model = write_hybrid_mlx(tmp_path / "mlx", tmp_path, {"shared_expert_gate": (8, 64)}, **changes)
+    session = Session(load_decoder(model, torch.float16, device))
+    ours = torch.cat((session.logits(PROMPT[:5]), session.logits(PROMPT[5:6]))).cpu()
+    with cpu_as(None):
+        torch.testing.assert_close(ours, Session(load_decoder(tmp_path)).logits(PROMPT[:6]), atol=0.05, rtol=0)
 
 
 def test_a_ggufs_faults_and_media_tokens_are_named(tmp_path):
