@@ -20,6 +20,7 @@ from truetile.ops.linear.unpacking import unpack
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.runtime.counters import counter
 from truetile.runtime.launch import launch
+from truetile.runtime.memory import fresh, unwritten
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,7 @@ def _partials(device: torch.device, tiles: int, problem: Problem, plan: MatmulPl
     if not plan.split:
         return None
     size = tiles * problem.segments * problem.weights * plan.row_tile * plan.column_tile
-    return Partials(torch.empty(size, dtype=torch.float32, device=device), counter(device, tiles))
+    return Partials(unwritten((size,), torch.float32, device), fresh(counter, device, tiles))
 
 
 def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> None:

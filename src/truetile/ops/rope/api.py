@@ -11,6 +11,8 @@ from truetile.ops.rope import reference
 from truetile.ops.rope.spec import LARGEST_HEAD, Rope
 from truetile.runtime.checks import FLOATS, INDICES, dtype_name, expect, expect_writable
 from truetile.runtime.device import arch_of
+from truetile.runtime.repeats import repeated
+from truetile.runtime.tracing import is_tracing
 
 __all__ = ["Rope", "rope", "rope_and_cache", "write_cache"]
 
@@ -32,20 +34,35 @@ def rope(
     The angles come from `positions` and `spec`, or from `table`, which is laid out as `spec.table(...)` is. A position
     outside the table gives zeros in the rotary part.
     """
+    return repeated(_rope, (q, k, positions, spec, table, inplace), (q, k, positions, table), (spec, inplace))
+
+
+def _rope(
+    q: torch.Tensor,
+    k: torch.Tensor | None,
+    positions: torch.Tensor,
+    spec: Rope,
+    table: torch.Tensor | None,
+    inplace: bool,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     _check(q, positions, spec, table)
     if k is not None:
         expect("k", k, (q.shape[0], "kv_heads", q.shape[2]), q.dtype, q.device)
     if inplace:
         _check_targets("q", q, "k", k)
-    arch = arch_of(q.device)
-    if arch is None:
-        new_q, new_k = reference.rope(q, k, positions, spec, table)
-        if not inplace:
-            return new_q, new_k
-        return q.copy_(new_q), None if k is None or new_k is None else k.copy_(new_k)
-    from truetile.ops.rope import launches
+    if is_tracing():
+        from truetile.ops.rope import custom
 
-    return launches.rope(arch, q, k, positions, spec, table, inplace)
+        new_q, new_k = custom.rope(q, k, positions, spec, table)
+    elif (arch := arch_of(q.device)) is None:
+        new_q, new_k = reference.rope(q, k, positions, spec, table)
+    else:
+        from truetile.ops.rope import launches
+
+        return launches.rope(arch, q, k, positions, spec, table, inplace)
+    if not inplace:
+        return new_q, new_k
+    return q.copy_(new_q), None if k is None or new_k is None else k.copy_(new_k)
 
 
 def rope_and_cache(
@@ -80,6 +97,10 @@ def rope_and_cache(
             expect(name, weight, (head_size,), FLOATS, device)
     check_eps(eps)
     arguments = q, k, v, positions, spec, k_cache, v_cache, slots, table, q_norm, k_norm, eps, k_scale, v_scale
+    if is_tracing():
+        from truetile.ops.rope import custom
+
+        return custom.rope_and_cache(*arguments)
     if arch is None:
         return reference.rope_and_cache(*arguments)
     from truetile.ops.rope import launches
@@ -100,7 +121,12 @@ def write_cache(
     expect("k", k, ("tokens", "kv_heads", "head_size"), FLOATS)
     if not 2 <= k.shape[2] <= LARGEST_HEAD:
         raise UnsupportedError(f"k has heads of {k.shape[2]}: a cache write takes 2 to {LARGEST_HEAD}")
-    if (arch := _check_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)) is None:
+    arch = _check_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)
+    if is_tracing():
+        from truetile.ops.rope import custom
+
+        return custom.write_cache(k, v, k_cache, v_cache, slots, k_scale, v_scale)
+    if arch is None:
         return reference.write_cache(k, v, k_cache, v_cache, slots, k_scale, v_scale)
     from truetile.ops.rope import launches
 
@@ -119,7 +145,7 @@ def _check_write(
     k_scale: float | None,
     v_scale: float | None,
 ) -> Arch | None:
-    """Returns the chip that will write, or None for the reference."""
+    """Returns the chip that will write, or None for the reference and while tracing."""
     shape, dtype, device = k.shape, k.dtype, k.device
     expect("v", v, shape, dtype, device)
     expect("k_cache", k_cache, ("pages", "page_size", shape[1], shape[2]), (dtype, *_FP8), device)
@@ -129,7 +155,7 @@ def _check_write(
     for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
         if scale is not None:
             _check_scale(name, scale, k_cache.dtype)
-    arch = arch_of(device)
+    arch = None if is_tracing() else arch_of(device)
     if arch is not None and k_cache.dtype == torch.float8_e4m3fn and not arch.is_amd and int(arch.name[3:]) < 89:
         raise UnsupportedError(f"k_cache is float8_e4m3fn, which Triton cannot write on {arch.name}: use float8_e5m2")
     return arch
@@ -153,7 +179,7 @@ def _check_targets(name: str, tensor: torch.Tensor, other_name: str, other: torc
     expect_writable(name, tensor)
     if other is not None:
         expect_writable(other_name, other)
-        if tensor.data_ptr() == other.data_ptr() and tensor.numel() and other.numel():
+        if not is_tracing() and tensor.data_ptr() == other.data_ptr() and tensor.numel() and other.numel():
             raise InputError(f"{name} and {other_name} are both written to and share memory: pass separate tensors")
 
 
