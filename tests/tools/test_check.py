@@ -148,7 +148,7 @@ def compiled(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "triton", "words"),
     [
-        ("ropes --arch gfx1151", (3, 9), "use one of attention, embed"),
+        ("ropes --arch gfx1151", (3, 9), "use one of attention, delta_net, embed"),
         ("rope --arch gfx1", (3, 9), "use one of gfx90a"),
         ("rope --arch gfx1030", (3, 9), "Triton 3.6 to 3.8"),
         ("rope --arch gfx1250", (3, 7), "Triton 3.8 or later"),
