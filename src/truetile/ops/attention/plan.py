@@ -149,7 +149,7 @@ _BESIDE_BIAS = {Family.AMPERE: (16, 8), Family.BLACKWELL: (16, 8)}
 # Triton permutes the depth of a widened fp8 operand for mma.sync and not for wgmma, which starts at 64 rows.
 _HOPPER_FP8_TILE = (32, 4, 2)
 # By the head's width, where a wave's registers cannot hold its queries.
-_HEAD_STEPS = {Family.RDNA2: {256: 64}, Family.RDNA: {256: 64, 512: 128}}
+_HEAD_STEPS = {Family.RDNA2: {128: 64, 256: 64}, Family.RDNA: {256: 64, 512: 128}}
 _FLOAT32_TILE = (16, 4, 1)
 _STREAMING_ROWS = 64
 
