@@ -136,15 +136,16 @@ _TILES = {
     Family.RDNA2: {128: (16, 4, 1), 512: (16, 8, 1)},
     Family.RDNA: {128: (64, 4, 1), 256: (32, 8, 1), 512: (16, 8, 1)},
     Family.GFX125: {128: (64, 4, 2), 256: (32, 4, 2), 512: (16, 4, 2)},
-    Family.AMPERE: {128: (64, 4, 2), 256: (32, 8, 2), 512: (16, 8, 2)},
+    Family.AMPERE: {64: (64, 4, 2), 128: (64, 8, 2), 256: (32, 8, 2), 512: (16, 8, 2)},
     Family.HOPPER: {256: (64, 4, 2), 512: (32, 8, 2)},
     # Under 64 rows the compiler keeps to mma.sync. Whether tcgen05 gives the same bits has not been measured.
-    Family.BLACKWELL: {256: (32, 4, 2), 512: (16, 8, 1)},
+    Family.BLACKWELL: {64: (32, 4, 2), 256: (32, 8, 2), 512: (16, 8, 1)},
 }
 # RDNA 3.5 overrides one row: at head 256 it does better with a smaller tile and more programs resident.
 _RDNA35_TILES = {**_TILES[Family.RDNA], 256: (16, 4, 1)}
-# Where that tile would spill, (most rows, fewest warps): beside a running total of 128 columns or more, and a bias.
-_BESIDE_TOTAL = {Family.RDNA: (32, 4), Family.AMPERE: (32, 4), Family.BLACKWELL: (16, 8)}
+# Where that tile would spill, (most rows, fewest warps): beside a running total, one of 128 columns up, and a bias.
+_BESIDE_TOTAL = {Family.AMPERE: (32, 8), Family.BLACKWELL: (32, 8)}
+_BESIDE_WIDE_TOTAL = {Family.RDNA: (32, 4), Family.BLACKWELL: (16, 8)}
 _BESIDE_BIAS = {Family.AMPERE: (16, 8), Family.BLACKWELL: (16, 8)}
 # Triton permutes the depth of a widened fp8 operand for mma.sync and not for wgmma, which starts at 64 rows.
 _HOPPER_FP8_TILE = (32, 4, 2)
@@ -169,7 +170,8 @@ def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> PortablePlan:
     elif arch.family is Family.HOPPER and "fp8" in traits.extras and widest >= 64:
         widest, warps, stages = _HOPPER_FP8_TILE
     for crowded, limits in (
-        (traits.segmented and traits.value_width >= 128, _BESIDE_TOTAL),
+        (traits.segmented, _BESIDE_TOTAL),
+        (traits.segmented and traits.value_width >= 128, _BESIDE_WIDE_TOTAL),
         ("bias" in traits.extras, _BESIDE_BIAS),
     ):
         if crowded and arch.family in limits:

@@ -137,6 +137,8 @@ def fit(plan: MatmulPlan, problem: Problem, arch: Arch) -> MatmulPlan:
     copy_engine = plan.copy_engine and arch.copy_engine and problem.copyable
     if not (copy_engine or problem.vectorised):  # each element then needs registers for its address
         rows, columns, depth = min(rows, 32), min(columns, 64), min(depth, _SHORTEST_STEP)
+        if arch.family is Family.AMPERE:
+            plan = replace(plan, warps=max(plan.warps, 2))
     # A pair then has the same bytes in flight as one weight.
     whole_words = problem.packed and arch.family is not Family.RDNA  # there two decoded steps outgrow the registers
     if problem.paired and depth > (PACKED_STEP if whole_words else _SHORTEST_STEP):
