@@ -63,6 +63,22 @@ def test_programs_that_loop_unequally_or_leave_early_each_get_their_own_answer(i
     assert torch.equal(found, (torch.arange(64) + turns) % 64 * (turns > 0))
 
 
+@pytest.mark.parametrize(
+    "get, add, carry, jump",
+    [
+        ("s_getpc_b64", "s_add_u32", "s_addc_u32", "s_setpc_b64"),
+        ("s_get_pc_i64", "s_add_co_u32", "s_add_co_ci_u32", "s_set_pc_i64"),
+    ],
+)
+def test_a_far_jump_reaches_its_label(get, add, carry, jump):
+    found = run(
+        f"{get} s[8:9]; .Lpost_getpc0:; {add} s8, s8, (.far-.Lpost_getpc0)&4294967295; "
+        f"{carry} s9, s9, (.far-.Lpost_getpc0)>>32; {jump} s[8:9]; "
+        "v_mov_b32 v0, 0; .far:; global_store_b32 v1, v0, s[4:5]"
+    )
+    assert found.tolist() == [list(range(64))]
+
+
 def test_a_missing_barrier_shows_unless_the_waves_run_in_step():
     code = (
         "v_lshlrev_b32 v2, 2, v0; ds_store_b32 v2, v0; {}; "

@@ -14,6 +14,11 @@ from truetile.emulator.target import EmulationError, Target
 from truetile.emulator.waves import Step, Waves
 
 _BRANCH = re.compile(r"s_(?:branch|cbranch_(scc|vcc|exec)(0|1|z|nz))\s+(\S+)")
+# A label beyond a branch's reach is added to the program counter, in registers that hold nothing else.
+_FAR_JUMP = re.compile(
+    r"s_get_?pc_[bi]64 .*\n(?:\s*(?:\.Lpost|s_wait|s_sext).*\n)+"
+    r"\s*s_add\w+ .*\((\.\w+)-\.Lpost\w+\).*\n(?:\s*s_(?:add|wait).*\n)+\s*s_set_?pc_[bi]64 .*"
+)
 _BARRIER = re.compile(r"s_barrier|s_barrier_wait (-1|0xffff)")
 _LOCATION = re.compile(r"\w+\.py:\d+")
 
@@ -40,6 +45,7 @@ class Program:
 @lru_cache(maxsize=64)
 def load(assembly: str, target: Target) -> Program:
     code, _, descriptor = assembly.partition(".amdhsa_kernel")
+    code = _FAR_JUMP.sub(r"s_branch \1", code)
     wanted = {found[3] for found in _BRANCH.finditer(code)}
     blocks, labels, place = [Block()], {}, ""
     for line in code.splitlines():
