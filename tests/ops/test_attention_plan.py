@@ -273,6 +273,11 @@ def test_a_bias_shortens_a_tile_that_would_spill(chip):
     assert plan_on(CHIPS[chip], extras=("bias",)).rows < plan_on(CHIPS[chip], extras=("sinks",)).rows
 
 
+def test_rdna_2_never_loads_a_bias_ahead():
+    assert {plan.stages for plan in offered_on(CHIPS["gfx1030"], extras=("bias",))} == {1}
+    assert 2 in {plan.stages for plan in offered_on(CHIPS["gfx1030"])}
+
+
 @interpreted
 @pytest.mark.parametrize("size", [136, 256])
 def test_rdna_scores_a_wide_head_in_steps_and_moves_no_bit(size):

@@ -224,7 +224,8 @@ def _portable_variants(problem: Problem, arch: Arch, pipeline: Pipeline) -> Iter
     yield replace(base, page_aligned=False)
     yield replace(base, head_step=0)
     yield replace(base, warps=base.warps // 2)
-    yield replace(base, stages=base.stages + 1)
+    if not (arch.family is Family.RDNA2 and "bias" in problem.traits.extras):  # which Triton 3.6 cannot compile
+        yield replace(base, stages=base.stages + 1)
     if base.rows > 16:
         yield replace(base, rows=base.rows // 2, pack=min(base.pack, base.rows // 2))
     if base.rows == 64:
