@@ -2,22 +2,20 @@
 
 Usage: python benchmarks/host_time.py
 
-The target is the bare launch plus 5 us. Without a GPU the calls are planned for sm_90 and Triton's `run` does nothing,
-which leaves truetile's own share.
+The target is the bare launch plus 5 us. Without a GPU, both sides launch for sm_90 into a driver that runs nothing.
 """
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-import triton
+from idle_driver import idle_driver
 
 import truetile
-from truetile.arch import lookup
 from truetile.formats.synthetic import random_weight
-from truetile.runtime.device import cpu_as
 from truetile.runtime.launch import diverted
 
 CALLS, ROUNDS = 50, 301  # few enough calls that the GPU's queue never fills. The quickest round counts
@@ -65,15 +63,13 @@ def microseconds(calls: list[Callable[[], Any]], device: torch.device) -> list[f
 
 def main() -> None:
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    if device.type == "cpu":
-        triton.JITFunction.run = lambda *arguments, **options: None
-    print(torch.cuda.get_device_name() if device.type == "cuda" else "No GPU: Triton's launch is stubbed")
+    print(torch.cuda.get_device_name() if device.type == "cuda" else "No GPU: the driver runs nothing")
     print("| Call | Ours, us | Bare launch | Ours less bare | Of which allocating results |\n|---|---|---|---|---|")
-    for name, call, allocate in workloads(device):
-        with cpu_as(lookup("sm_90")):
+    with idle_driver() if device.type == "cpu" else nullcontext():
+        for name, call, allocate in workloads(device):
             call()
             ours, theirs, allocating = microseconds([call, bare(call), allocate], device)
-        print(f"| {name} | {ours:.1f} | {theirs:.1f} | {ours - theirs:.1f} | {allocating:.1f} |")
+            print(f"| {name} | {ours:.1f} | {theirs:.1f} | {ours - theirs:.1f} | {allocating:.1f} |")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from dataclasses import is_dataclass
 
 import pytest
 import torch
+from processes import output_of
 
 import truetile
 from truetile import planning
@@ -21,7 +22,6 @@ from truetile.runtime import device as devices
 from truetile.runtime.memory import is_lasting
 
 launching = pytest.importorskip("truetile.runtime.launch")
-recording = pytest.importorskip("truetile.runtime.recording")
 
 BF16, CPU, SPEC = torch.bfloat16, torch.device("cpu"), truetile.Rope(64)
 
@@ -100,8 +100,9 @@ def test_a_repeat_launches_what_the_long_way_does(name, chip, monkeypatch):
     launched, planned, op, calls = [], [], getattr(truetile, name), globals()[f"{name}_calls"]
     if name == "attention":
         op = pytest.importorskip("truetile.integrations.transformers.attention").attend
-    for module in (launching, recording):
-        monkeypatch.setattr(module, "start", lambda *launch: launched.append(launch))
+    monkeypatch.setattr(
+        launching, "start", lambda kernel, _, values, options: launched.append((kernel, values, options))
+    )
     monkeypatch.setattr(devices, "_as_triton_sees", lambda arch: planned.append(arch) or arch)
 
     def launch_of(arguments, options):
@@ -110,7 +111,7 @@ def test_a_repeat_launches_what_the_long_way_does(name, chip, monkeypatch):
         results = [each for each in (results if isinstance(results, tuple) else [results]) if each is not None]
         given = [getattr(each, "words", each) for each in (*results, *arguments, *options.values())]
         names = {each.data_ptr(): f"#{index}" for index, each in enumerate(given) if isinstance(each, torch.Tensor)}
-        launches = [(kernel, described(list(values), names), settings) for kernel, _, values, settings in launched]
+        launches = [(kernel, described(list(values), names), settings) for kernel, values, settings in launched]
         return launches, [(each.shape, each.stride()) for each in results]
 
     with devices.cpu_as(lookup(chip)):
@@ -119,6 +120,11 @@ def test_a_repeat_launches_what_the_long_way_does(name, chip, monkeypatch):
         assert not planning.derived and [launch_of(*call) for call in calls()] == long_way
         planned.clear()
         assert [launch_of(*call) for call in calls()] == long_way and not planned
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or not devices.c_compiler(), reason="builds a stand-in for the driver")
+def test_a_repeat_hands_the_driver_the_same_bytes_without_looking_its_binary_up():
+    assert output_of("-m", "driven_repeats").split() == ["1"] * 4
 
 
 def test_repeats_compute_on_their_own_tensors_and_hold_none(device):

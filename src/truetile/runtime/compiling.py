@@ -14,7 +14,7 @@ from triton.runtime._async_compile import AsyncCompileMode, active_mode
 from truetile.arch import Arch
 from truetile.errors import DeviceError
 from truetile.runtime.device import INTERPRETING, cpu_as
-from truetile.runtime.launch import diverted
+from truetile.runtime.launch import diverted, resolved
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def compiling_ahead(
         for done, _ in enumerate(as_completed(mode.raw_futures), 1):
             if progress is not None:
                 progress(done, len(mode.raw_futures))
-    binaries += (Binary(result.result() if hasattr(result, "result") else result) for result in pending.values())
+    binaries += (Binary(resolved(result)) for result in pending.values())
 
 
 def _binary_key(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Hashable:

@@ -38,7 +38,7 @@ def counter(device: torch.device, count: int = 1) -> torch.Tensor:
     if device.type != "cuda" or count > _FOR_A_STREAM:
         return _cleared(device, count)
     with torch.cuda.device(device):
-        capturing, stream = torch.cuda.is_current_stream_capturing(), torch.cuda.current_stream()
+        capturing, stream = torch.cuda.is_current_stream_capturing(), torch.cuda.current_stream(device)
     supply = _supplies.get(device)
     if capturing:
         return _cleared(device, count) if supply is None else supply.take(count)

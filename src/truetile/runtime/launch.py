@@ -71,21 +71,43 @@ def launch(
             divert(kernel, arguments, options)
 
 
-def start(kernel: Any, device: torch.device, arguments: Sequence[Any], options: dict[str, Any]) -> None:
-    """Hand Triton a launch as `diverted` would get it."""
-    if _is_elsewhere(device):
-        with torch.cuda.device(device):
-            start(kernel, device, arguments, options)
-    elif INTERPRETING:
+def start(kernel: Any, device: torch.device, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Hand Triton a launch as `diverted` would get it. Returns the binary that it chose, or None in the interpreter."""
+    if INTERPRETING:
         with _interpreting, np.errstate(all="ignore"):  # as on a GPU, infinities and NaN are ordinary values
             kernel[options["grid"]](*arguments)
-    else:
-        # Tensor descriptors that a kernel makes need scratch memory. The caller's allocator is put back after.
-        token = _allocation._allocator.set(_scratch)
-        try:
-            kernel.run(*arguments, warmup=False, **options)
-        finally:
-            _allocation._allocator.reset(token)
+        return None
+    return _on_device(device, partial(kernel.run, warmup=False, **options), arguments)
+
+
+def start_keeping(
+    kernel: Any, device: torch.device, arguments: Sequence[Any], options: dict[str, Any]
+) -> Callable[[Sequence[Any]], Any]:
+    """`start`, and return what starts it again on arguments that differ only in addresses of the same alignment.
+
+    Those need the same binary, and looking it up is most of what a launch costs in Triton.
+    """
+    binary = start(kernel, device, arguments, options)
+    if binary is None or len(arguments) < len(kernel.params):  # a binary knows no defaults
+        return partial(start, kernel, device, options=options)
+    return partial(_on_device, device, resolved(binary)[*options["grid"], 1, 1])
+
+
+def resolved(binary: Any) -> Any:
+    """Triton may give a future for a binary that it compiled in parallel."""
+    return binary.result() if hasattr(binary, "result") else binary
+
+
+def _on_device(device: torch.device, run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    if _is_elsewhere(device):
+        with torch.cuda.device(device):
+            return _on_device(device, run, arguments)
+    # Tensor descriptors that a kernel makes need scratch memory. The caller's allocator is put back after.
+    token = _allocation._allocator.set(_scratch)
+    try:
+        return run(*arguments)
+    finally:
+        _allocation._allocator.reset(token)
 
 
 def is_intercepted() -> bool:

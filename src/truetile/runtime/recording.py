@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from truetile.runtime.launch import diverted, is_intercepted, start
+from truetile.runtime.launch import diverted, is_intercepted, start_keeping
 from truetile.runtime.memory import is_lasting, noted
 
 Tensors = list[Any]  # a call's inputs, each a tensor or None, and then its fresh tensors
@@ -20,17 +20,15 @@ class _Unrepeatable(Exception):
 
 
 class _Launch(NamedTuple):
-    kernel: Any
+    start: Callable[[list[Any]], Any]
     arguments: list[Any]
     gaps: list[tuple[int, Maker]]
-    options: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Recording:
     """It holds none of the call's tensors."""
 
-    device: torch.device
     fresh: list[Callable[[], torch.Tensor]]
     launches: list[_Launch]
     result: Maker
@@ -45,11 +43,11 @@ class Recording:
         tensors = list(inputs)
         for make in self.fresh:
             tensors.append(make())
-        for kernel, arguments, gaps, options in self.launches:
+        for start, arguments, gaps in self.launches:
             arguments = arguments.copy()
             for index, fill in gaps:
                 arguments[index] = fill(tensors)
-            start(kernel, self.device, arguments, options)
+            start(arguments)
         return self.result(tensors)
 
 
@@ -63,8 +61,7 @@ def record(
     made: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = []
 
     def note(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        launches.append((kernel, arguments, options))
-        start(kernel, device, arguments, options)
+        launches.append((start_keeping(kernel, device, arguments, options), arguments))
 
     diverting, noting = diverted.set(note), noted.set(made)
     try:
@@ -83,7 +80,7 @@ def record(
         returned = _maker(result, places)
     except _Unrepeatable:
         return result, None
-    return result, returned and Recording(device, [make for _, make in made], kept, returned, in_place)
+    return result, returned and Recording([make for _, make in made], kept, returned, in_place)
 
 
 def _places(tensors: Tensors) -> Places:
@@ -99,10 +96,10 @@ def _place(tensor: Any, places: Places) -> int:
     return places[tensor.data_ptr(), tensor.dtype]
 
 
-def _with_gaps(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any], places: Places) -> _Launch:
+def _with_gaps(start: Callable[[list[Any]], Any], arguments: tuple[Any, ...], places: Places) -> _Launch:
     gaps = {index: fill for index, value in enumerate(arguments) if (fill := _maker(value, places)) is not None}
     kept = [None if index in gaps else value for index, value in enumerate(arguments)]
-    return _Launch(kernel, kept, list(gaps.items()), options)
+    return _Launch(start, kept, list(gaps.items()))
 
 
 def _maker(value: Any, places: Places) -> Maker | None:
