@@ -103,7 +103,7 @@ def _on_device(device: torch.device, run: Callable[..., Any], arguments: Sequenc
         with torch.cuda.device(device):
             return _on_device(device, run, arguments)
     # Tensor descriptors that a kernel makes need scratch memory. The caller's allocator is put back after.
-    token = _allocation._allocator.set(_scratch)
+    token = _allocation._allocator.set(partial(_scratch, device))
     try:
         return run(*arguments)
     finally:
@@ -155,5 +155,5 @@ def _is_elsewhere(device: torch.device) -> bool:
     return device.index is not None and device.index != torch.cuda.current_device()
 
 
-def _scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cuda")
+def _scratch(device: torch.device, size: int, alignment: int, stream: int | None) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
