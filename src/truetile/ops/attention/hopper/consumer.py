@@ -174,6 +174,8 @@ def _sweep(
                 merged = softmax.merge(Row(earlier_top, earlier_weight, earlier.load(VALUES)), ended, scale, _align)
                 earlier.store(merged.weighted)
                 earlier_top, earlier_weight, bound = merged.top, merged.weight, next_bound(start, TRAITS)
+                if WIDTH > 128:  # the registers cannot hold these beside the merged ones
+                    values = gl.zeros_like(values)
         values = _decayed(values, decay, PLAN)
 
     weighing = _start_values(channels, rounded, values, last)
