@@ -17,6 +17,7 @@ from truetile.checkpoints.source import Progress, silent
 from truetile.checkpoints.tokenizer import Tokenizer
 from truetile.engine.drafts import Drafter
 from truetile.engine.fingerprint import fingerprint
+from truetile.engine.generation import Generation
 from truetile.engine.loading import MakeWeights, build, from_checkpoint, from_shape
 from truetile.engine.loop import Loop
 from truetile.engine.placement import Limits, choose_device, parse_dtype, what_runs
@@ -69,7 +70,8 @@ class Engine:
         self._runner, self._loop = runner, Loop(runner, limits, drafter)
         self._scheduler = self._loop.scheduler
         self._stepping = threading.Lock()
-        self._submitted: dict[Request, None] = {}
+        self._submitted: dict[Generation, Request] = {}
+        self._touched: dict[Generation, None] = {}  # those of them that may have news, so that no step reads the queue
         self.tokenizer, self.config, self.context = tokenizer, runner.decoder.config, runner.context
         self.device, self.dtype = runner.device, runner.decoder.weights.embedding.dtype
         self.weights, self.page_size = runner.decoder.weights, runner.cache.page_size
@@ -126,14 +128,17 @@ class Engine:
         request = order.request("prompt", prompt)
         with self._stepping:
             self._scheduler.add([request.generation])
-            self._submitted[request] = None
+            self._submitted[request.generation] = request
+            if request.has_news:
+                self._touched[request.generation] = None
         return request
 
     def cancel(self, request: Request) -> None:
         """Free a request's pages. It gets no more updates."""
         with self._stepping:
-            self._submitted.pop(request, None)
-            request.generation.finish_reason = request.generation.finish_reason or "cancelled"
+            self._submitted.pop(request.generation, None)
+            self._touched.pop(request.generation, None)
+            self._scheduler.cancel(request.generation)
             self._scheduler.sweep()
 
     @property
@@ -144,15 +149,23 @@ class Engine:
     def step(self) -> list[Update]:
         """Wait for one step of the model, and return an update for each submitted request that has news."""
         with self._stepping:
-            self._loop.step()
-            updates = [request.read() for request in self._submitted if request.has_news]
+            self._advance()
+            updates = [request.read() for each in self._touched if (request := self._submitted[each]).has_news]
+            self._touched.clear()
             for update in updates:
                 if update.finish_reason is not None:
-                    del self._submitted[update.request]
+                    del self._submitted[update.request.generation]
         return updates
 
     def counters(self) -> Counters:
         return self._scheduler.counters()
+
+    def _advance(self) -> None:
+        try:
+            self._touched |= {each: None for each in self._loop.step() if each in self._submitted}
+        except BaseException:  # some may have had their tokens
+            self._touched = dict.fromkeys(self._submitted)
+            raise
 
     def _order(self, *options: Any) -> Order:
         return Order(self.config, self.context, self.tokenizer, *options)
@@ -167,7 +180,7 @@ class Engine:
                 with self._stepping:
                     # Another stream's steps may have done this one's work.
                     if not any(request.has_news for _, request in started) and not (queued and queued[0][1].has_news):
-                        self._loop.step()
+                        self._advance()
                     while queued and queued[0][1].has_news:  # prompts start in order
                         started.append(queued.popleft())
                     deltas = [delta for index, request in started for delta in _read(index, request)]
@@ -175,7 +188,7 @@ class Engine:
                 yield from deltas
         finally:
             for request in requests:
-                request.generation.finish_reason = request.generation.finish_reason or "cancelled"
+                self._scheduler.cancel(request.generation)
             # The garbage collector may close a stream in the middle of a step. The next step then frees the pages.
             if self._stepping.acquire(blocking=False):
                 try:

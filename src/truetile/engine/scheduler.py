@@ -1,6 +1,6 @@
 """Which tokens of which sequences run in each step. It touches no tensor."""
 
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
@@ -54,8 +54,9 @@ class Scheduler:
         self.cache, self.limits = cache, limits
         self.drafting = None if drafter is None else Drafting(drafter, limits.draft_tokens)
         self.states = States(cache.states, cache.page_size, limits.prefix_cache) if cache.states.slots else None
-        self.waiting: deque[Generation] = deque()
+        self.waiting: OrderedDict[Generation, None] = OrderedDict()
         self.running: list[Generation] = []
+        self._ended: deque[Generation] = deque()  # since the last sweep
         self._totals: Counter[str] = Counter()
 
     def counters(self) -> Counters:
@@ -67,11 +68,17 @@ class Scheduler:
         for generation in generations:
             self._totals["prompt_tokens"] += generation.prompt_length
             if generation.finish_reason is None:
-                self.waiting.append(generation)
+                self.waiting[generation] = None
+
+    def cancel(self, generation: Generation) -> None:
+        """End it, and leave its pages to the next sweep. Any thread may call this, even during a step."""
+        if generation.finish_reason is None:
+            generation.finish_reason = "cancelled"
+            self._ended.append(generation)
 
     def next_step(self) -> Step:
         """A chunk for each of the first running generations. Prompts end in order, so decodes come first."""
-        self._retire()
+        self.sweep()
         parts: dict[Generation, list[Chunk]] = {}
         room, rows, preemptions = self.limits.chunk_tokens, self.limits.step_rows, self._totals["preemptions"]
         for index in count():
@@ -109,34 +116,38 @@ class Scheduler:
         if drafts and self.drafting is not None:
             self.drafting.learn(drafts, len(step.parts))
         self._totals["steps"] += 1
-        if any(generation.finish_reason for generation in step.parts):
-            self.sweep()
+        self._ended.extend([generation for generation in step.parts if generation.finish_reason])
+        self.sweep()
 
     def sweep(self) -> None:
-        """Let go of every generation that has ended, whether it runs or waits."""
-        self._retire()
-        self.waiting = deque(generation for generation in self.waiting if generation.finish_reason is None)
+        """Let go of every generation that has ended."""
+        while self._ended:
+            self.remove(self._ended.popleft())
+
+    def remove(self, generation: Generation) -> None:
+        """Let go of a generation, whether it runs, waits or does neither."""
+        self.waiting.pop(generation, None)
+        if generation in self.running:
+            self._publish(generation)
+            self._release(generation)
 
     def preempt(self, generation: Generation) -> None:
         """Take a running generation's pages, and put it first in line."""
         self._release(generation)
-        self.waiting.appendleft(generation)
+        self.waiting[generation] = None
+        self.waiting.move_to_end(generation, last=False)
         self._totals["preemptions"] += 1
 
     def restart(self) -> None:
         """After a step has failed, go on from the tokens that reached the host, with an empty cache."""
-        self.waiting, self.running = deque(dict.fromkeys([*self.running, *self.waiting])), []
+        unfinished = (generation for generation in (*self.running, *self.waiting) if generation.finish_reason is None)
+        self.waiting, self.running = OrderedDict.fromkeys(unfinished), []
         for generation in self.waiting:
             generation.pages, generation.cached, generation.published, generation.ahead = (), 0, 0, 0
             generation.scored = len(generation.prompt_logprobs)
         self.cache.clear()
         if self.states is not None:
             self.states.forget()
-
-    def _retire(self) -> None:
-        for generation in [generation for generation in self.running if generation.finish_reason]:
-            self._publish(generation)
-            self._release(generation)
 
     def _release(self, generation: Generation) -> None:
         self.running.remove(generation)
@@ -147,11 +158,9 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Start the first in line, if there are pages for its tokens and one more for each that runs, and a slot."""
-        while self.waiting and self.waiting[0].finish_reason:
-            self.waiting.popleft()
-        if not self.waiting or self.waiting[0].ahead or len(self.running) >= self.limits.max_batch:
+        generation, size = next(iter(self.waiting), None), self.cache.page_size
+        if generation is None or generation.ahead or len(self.running) >= self.limits.max_batch:
             return False
-        generation, size = self.waiting[0], self.cache.page_size
         # A token whose logits are wanted has to run.
         reusable = generation.scored if generation.is_scoring else generation.length - 1
         keys = generation.page_keys(reusable // size if self.limits.prefix_cache else 0, size)
@@ -163,7 +172,7 @@ class Scheduler:
             self.cache.give_back(shared)
             return False
         self.running.append(generation)
-        self.waiting.popleft()
+        del self.waiting[generation]
         generation.pages, generation.cached, generation.published = shared, len(shared) * size, len(shared)
         if generation.reused is None:
             generation.reused = generation.cached
