@@ -93,13 +93,13 @@ class Generation:
     def is_scoring(self) -> bool:
         return self.wants_prompt_logprobs is not None and self.scored < self.prompt_length - 1
 
-    def page_keys(self, pages: int, size: int) -> list[bytes]:
-        """Names its first pages, each by its tokens and, through the key of the page before it, all earlier ones."""
+    def page_key(self, page: int, size: int) -> bytes:
+        """Names a full page by its tokens and, through the key of the page before it, all earlier ones."""
         keys = self._page_keys
-        for index in range(len(keys), pages):
+        for index in range(len(keys), page + 1):
             tokens = array("i", self.token_ids[index * size : (index + 1) * size])
             keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
-        return keys[:pages]
+        return keys[page]
 
     def history(self, draft: Sequence[int] = ()) -> History | None:
         if not self.sampling.penalises:

@@ -57,6 +57,7 @@ class Scheduler:
         self.waiting: OrderedDict[Generation, None] = OrderedDict()
         self.running: list[Generation] = []
         self._ended: deque[Generation] = deque()  # since the last sweep
+        self._short: Generation | None = None  # it found too few pages, and none has been given back since
         self._totals: Counter[str] = Counter()
 
     def counters(self) -> Counters:
@@ -145,12 +146,14 @@ class Scheduler:
         for generation in self.waiting:
             generation.pages, generation.cached, generation.published, generation.ahead = (), 0, 0, 0
             generation.scored = len(generation.prompt_logprobs)
+        self._short = None
         self.cache.clear()
         if self.states is not None:
             self.states.forget()
 
     def _release(self, generation: Generation) -> None:
         self.running.remove(generation)
+        self._short = None
         self.cache.give_back(generation.pages)
         if self.states is not None:
             self.states.release(generation)
@@ -161,15 +164,18 @@ class Scheduler:
         generation, size = next(iter(self.waiting), None), self.cache.page_size
         if generation is None or generation.ahead or len(self.running) >= self.limits.max_batch:
             return False
+        if generation is self._short or (self.states is not None and self.cache.states.free == 0):
+            return False  # without matching a long prompt's pages in every step that it waits
         # A token whose logits are wanted has to run.
         reusable = generation.scored if generation.is_scoring else generation.length - 1
-        keys = generation.page_keys(reusable // size if self.limits.prefix_cache else 0, size)
-        matched = self.cache.share(keys)
-        shared = matched if self.states is None else matched[: self.states.resumable(keys[: len(matched)])]
+        full = reusable // size if self.limits.prefix_cache else 0
+        matched = self.cache.share(generation.page_key(page, size) for page in range(full))
+        shared = matched if self.states is None else matched[: self.states.resumable(generation, len(matched))]
         self.cache.give_back(matched[len(shared) :])
         fits = ceil_div(generation.goal, size) - len(shared) + len(self.running) <= self.cache.free
         if not (fits and (self.states is None or self.states.admit(generation, len(shared), len(matched)))):
             self.cache.give_back(shared)
+            self._short = generation if self.running and not fits else None
             return False
         self.running.append(generation)
         del self.waiting[generation]
@@ -255,7 +261,6 @@ class Scheduler:
         """Offer its full pages. A later chunk of the same step may read them, as keys are written before attention."""
         full = min(generation.cached, len(generation.token_ids)) // self.cache.page_size
         if self.limits.prefix_cache and full > generation.published:
-            keys = generation.page_keys(full, self.cache.page_size)
             for index in range(generation.published, full):
-                self.cache.publish(generation.pages[index], keys[index])
+                self.cache.publish(generation.pages[index], generation.page_key(index, self.cache.page_size))
             generation.published = full

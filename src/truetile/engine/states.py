@@ -1,6 +1,5 @@
 """Which state slots each step of a hybrid model reads and writes, and when one is kept as a snapshot."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from truetile.engine.generation import NO_SLOT, Generation
@@ -33,13 +32,14 @@ class States:
         self._in_step: list[int] = []
         self._unwritten: set[int] = set()
 
-    def resumable(self, keys: Sequence[bytes]) -> int:
-        """How many of these pages lie before the last snapshot among them."""
-        return next((count for count in range(len(keys), 0, -1) if keys[count - 1] in self.slots), 0)
+    def resumable(self, generation: Generation, pages: int) -> int:
+        """How many of its first `pages` lie before the last snapshot among them."""
+        counts = range(pages, 0, -1)
+        return next((count for count in counts if self._key(generation, count * self.page_size) in self.slots), 0)
 
     def admit(self, generation: Generation, resumed: int, matched: int) -> bool:
         """Start it after `resumed` of the `matched` pages that are cached, unless it has to wait."""
-        snapshot = self.slots.share(generation.page_keys(resumed, self.page_size)[-1:])
+        snapshot = self.slots.share([self._key(generation, resumed * self.page_size)] if resumed else [])
         if self._unwritten.intersection(snapshot) or (own := self.slots.take()) is None:
             self.slots.give_back(snapshot)
             return False
@@ -107,7 +107,7 @@ class States:
             holding.passing = key
 
     def _key(self, generation: Generation, length: int) -> bytes:
-        return generation.page_keys(length // self.page_size, self.page_size)[-1]
+        return generation.page_key(length // self.page_size - 1, self.page_size)
 
     def _page_start(self, position: int) -> int:
         return position - position % self.page_size
