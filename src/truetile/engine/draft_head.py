@@ -110,5 +110,5 @@ class DraftHead:
         chains.copy_(self._decoder.predict(replace(batch, token_ids=tokens), chains, self._cache.paged[-1]))
         return tokens
 
-    def _place(self, pages: tuple[int, ...], position: int) -> tuple[int, int]:
+    def _place(self, pages: Sequence[int], position: int) -> tuple[int, int]:
         return pages[position // self._cache.page_size], position

@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
 
     token_ids: list[int]
     start: int  # the first token's position
-    pages: tuple[int, ...]  # all of the sequence's
+    pages: Sequence[int]  # all of the sequence's
     sampling: Sampling | None  # None unless the next token is to be drawn
     awaits: int | None = None  # the row of the last step that draws this chunk's one token
     history: History | None = None
@@ -70,7 +70,7 @@ class Generation:
     finish_reason: str | None = None  # whoever sets it ends the generation
 
     # These count a step from when it is planned, and not from when it has run.
-    pages: tuple[int, ...] = ()
+    pages: Sequence[int] = ()  # replaced and never changed, since chunks hold it
     cached: int = 0  # tokens that have their keys and values in the cache
     scored: int = 0  # prompt tokens that have their log-probabilities
     ahead: int = 0  # tokens that are drawn and have not reached the host
@@ -92,6 +92,10 @@ class Generation:
     @property
     def is_scoring(self) -> bool:
         return self.wants_prompt_logprobs is not None and self.scored < self.prompt_length - 1
+
+    def add_pages(self, pages: Sequence[int]) -> None:
+        """They are kept as an array, which fills a row of a page table in one copy."""
+        self.pages = array("i", self.pages) + array("i", pages)
 
     def page_key(self, page: int, size: int) -> bytes:
         """Names a full page by its tokens and, through the key of the page before it, all earlier ones."""

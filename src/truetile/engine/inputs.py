@@ -72,7 +72,7 @@ class StepInputs:
 
         self._host = {name: view.numpy() for name, view in fields(self._staged).items()}
         self._device = fields(self._sent)
-        self._members: list[tuple[tuple[int, ...], Sampling | None]] | None = None
+        self._members: list[tuple[Sequence[int], Sampling | None]] | None = None
 
     def send(self, chunks: Sequence[Chunk], drawn: torch.Tensor | None = None) -> None:
         """Start the copy of a step's inputs. `drawn` holds the last step's tokens, for the chunks that await one.
@@ -84,8 +84,8 @@ class StepInputs:
         members = [(chunk.pages, chunk.sampling) for chunk in chunks]
         same_members = members == self._members
         if not same_members:
-            self._members = None  # stays so if this call is interrupted
-            self._stage_members(chunks)
+            staged, self._members = self._members or [], None  # stays so if this call is interrupted
+            self._stage_members(chunks, [pages for pages, _ in staged])
         token_ids: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
@@ -123,11 +123,13 @@ class StepInputs:
             for place, row, count in _awaited_runs(chunks):
                 self._device["token_ids"][place : place + count].copy_(drawn[row : row + count])
 
-    def _stage_members(self, chunks: Sequence[Chunk]) -> None:
+    def _stage_members(self, chunks: Sequence[Chunk], staged: Sequence[Sequence[int]]) -> None:
+        """`staged` is what the first rows of the page table already hold."""
         host = self._host
         host["slots"][:], host["key_lengths"][:], host["temperature"][:], host["top_p"][:] = -1, 0, 0.0, 1.0
         for row, chunk in enumerate(chunks):
-            host["page_table"][row, : len(chunk.pages)] = chunk.pages
+            if row >= len(staged) or chunk.pages is not staged[row]:
+                host["page_table"][row, : len(chunk.pages)] = chunk.pages
         for row, sampling in enumerate(chunk.sampling for chunk in chunks if chunk.sampling is not None):
             host["temperature"][row], host["top_k"][row] = sampling.temperature, sampling.top_k
             host["top_p"][row], host["seeds"][row] = sampling.top_p, sampling.seed

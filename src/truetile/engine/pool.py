@@ -1,7 +1,7 @@
 """Who holds each page or state slot, and which prefix it stands for."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class Pool:
@@ -51,7 +51,7 @@ class Pool:
         if (place := self._published.get(key, -1)) in self._idle:
             self._idle.move_to_end(place, last=False)
 
-    def give_back(self, places: tuple[int, ...]) -> None:
+    def give_back(self, places: Sequence[int]) -> None:
         for place in reversed(places):  # a prefix is then evicted from its end
             self._holders[place] -= 1
             if self._holders[place] == 0:

@@ -1,5 +1,6 @@
 """Runs steps on the device: decodes and short steps by replaying a graph, and everything else launch by launch."""
 
+from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -104,7 +105,7 @@ class Runner:
     def _rehearsals(self) -> Iterator[Callable[[], object]]:
         """A step of every shape that could have a plan of its own, on page 0 and with no state."""
         run = partial(self._rehearse, self.decoder.abridged())
-        one = Chunk([0], 0, (0,) * self.width, Sampling())
+        one = Chunk([0], 0, array("i", [0]) * self.width, Sampling())
         for counts in step_shapes(self.max_batch, self.max_tokens, self.context):
             yield partial(run, [one._replace(token_ids=[0] * count) for count in counts])
         for rows in _powers_of_two(self.max_rows):  # a scored prompt has more rows of logits than chunks

@@ -179,7 +179,8 @@ class Scheduler:
             return False
         self.running.append(generation)
         del self.waiting[generation]
-        generation.pages, generation.cached, generation.published = shared, len(shared) * size, len(shared)
+        generation.add_pages(shared)
+        generation.cached, generation.published = len(shared) * size, len(shared)
         if generation.reused is None:
             generation.reused = generation.cached
             self._totals["prefix_hit_tokens"] += generation.cached
@@ -197,7 +198,7 @@ class Scheduler:
         if (missing := tokens - len(generation.pages) * self.cache.page_size) > 0:
             if (pages := self.cache.take(missing)) is None:
                 return False
-            generation.pages += pages
+            generation.add_pages(pages)
         return True
 
     def _next_chunk(self, generation: Generation, room: int, rows: int) -> Chunk:
