@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from truetile.engine.generation import Chunk, History, Logprob
+from truetile.engine.generation import Chunk, Logprob
 from truetile.engine.inputs import Draws
 from truetile.engine.sampling import Sampling
+from truetile.engine.tally import History
 from truetile.engine.transfers import Marker, download, upload
 from truetile.ops.sample import edits
 from truetile.ops.sample.api import sample
@@ -83,10 +84,8 @@ def _redraw(drawing: Sequence[Chunk], tokens: torch.Tensor, logits: torch.Tensor
         rows = upload(list(chosen), torch.int64, device)
         edited = logits.index_select(0, rows)
         for listing, edit in ((_repeats, edits.penalise), (_counts, edits.shift), (_biases, edits.shift)):
-            listed = [listing(*each) for each in chosen.values()]
-            places = np.concatenate([np.asarray(ids, np.int64) + at * vocabulary for at, (ids, _) in enumerate(listed)])
+            places, values = _flattened([listing(*each) for each in chosen.values()], vocabulary)
             if len(places):
-                values = np.concatenate([np.asarray(values, np.float32) for _, values in listed])
                 edit(edited, upload(places, torch.int64, device), upload(values, torch.float32, device))
         gaps = [_gap(sampling) for sampling, _ in chosen.values()]
         if min(gaps) < math.inf:
@@ -94,17 +93,27 @@ def _redraw(drawing: Sequence[Chunk], tokens: torch.Tensor, logits: torch.Tensor
         tokens.index_copy_(0, rows, sample(edited, *(setting.index_select(0, rows) for setting in draws)))
 
 
+def _flattened(rows: Sequence[tuple[Any, Any]], vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
+    """Flat places in the logits and a value for each, from each row's token ids and their values, or one for all."""
+    total, start = sum(len(ids) for ids, _ in rows), 0
+    places, values = np.empty(total, np.int64), np.empty(total, np.float32)
+    for row, (ids, own) in enumerate(rows):
+        span, start = slice(start, start + len(ids)), start + len(ids)
+        places[span], values[span] = ids, own
+        places[span] += row * vocabulary
+    return places, values
+
+
 def _repeats(sampling: Sampling, history: History | None) -> tuple[Any, Any]:
     if history is None or sampling.repetition_penalty == 1:
         return (), ()
-    return history.token_ids, np.full(len(history.token_ids), float(sampling.repetition_penalty))
+    return np.concatenate([history.in_prompt, history.in_reply]), float(sampling.repetition_penalty)
 
 
 def _counts(sampling: Sampling, history: History | None) -> tuple[Any, Any]:
     if history is None or sampling.presence_penalty == sampling.frequency_penalty == 0:
         return (), ()
-    token_ids, counts = np.unique(np.asarray(history.token_ids)[history.prompt_length :], return_counts=True)
-    return token_ids, -(float(sampling.presence_penalty) + float(sampling.frequency_penalty) * counts)
+    return history.in_reply, -(float(sampling.presence_penalty) + float(sampling.frequency_penalty) * history.counts)
 
 
 def _biases(sampling: Sampling, history: History | None) -> tuple[Any, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from truetile.engine.sampling import Sampling
+from truetile.engine.tally import History, Tally
 from truetile.engine.text import Transcript
 
 NO_SLOT = -1
@@ -18,13 +19,6 @@ class Logprob(NamedTuple):
     token_id: int
     logprob: float
     top: tuple[tuple[int, float], ...]  # the likeliest tokens at its position, best first
-
-
-class History(NamedTuple):
-    """The tokens before a draw, for its penalties."""
-
-    token_ids: "array[int]"
-    prompt_length: int
 
 
 class Chunk(NamedTuple):
@@ -78,7 +72,7 @@ class Generation:
     published: int = 0  # pages
 
     _page_keys: list[bytes] = field(default_factory=list)
-    _history: "array[int]" = field(default_factory=lambda: array("i"))
+    _tally: Tally | None = None
 
     @property
     def length(self) -> int:
@@ -108,8 +102,8 @@ class Generation:
     def history(self, draft: Sequence[int] = ()) -> History | None:
         if not self.sampling.penalises:
             return None
-        self._history.extend(self.token_ids[len(self._history) :])
-        return History(self._history + array("i", draft), self.prompt_length)
+        self._tally = self._tally or Tally(self.token_ids[: self.prompt_length])
+        return self._tally.history(self.token_ids, draft)
 
     def accept(self, token: int, logprob: Logprob | None, probe: int | None) -> None:
         reason = "stop" if token in self.stop_tokens else "length" if len(self.token_ids) + 1 == self.limit else None
