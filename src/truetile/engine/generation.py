@@ -99,6 +99,10 @@ class Generation:
             keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
         return keys[page]
 
+    def forget_keys(self, pages: int) -> None:
+        """For when its tokens have changed after so many pages."""
+        del self._page_keys[pages:]
+
     def history(self, draft: Sequence[int] = ()) -> History | None:
         if not self.sampling.penalises:
             return None

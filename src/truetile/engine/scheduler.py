@@ -139,6 +139,21 @@ class Scheduler:
         self.waiting.move_to_end(generation, last=False)
         self._totals["preemptions"] += 1
 
+    def rewind(self, generation: Generation, length: int) -> None:
+        """Have it go on from its first `length` tokens, as later ones have changed. It need not have been added."""
+        whole = length // self.cache.page_size
+        generation.forget_keys(whole)
+        if generation not in self.running:
+            self.waiting[generation] = None
+        elif self.states is not None and length < generation.cached:  # a state cannot go back, except to a snapshot
+            self.preempt(generation)
+        elif whole < generation.published:  # such pages are never written again
+            self.cache.give_back(generation.pages[whole:])
+            generation.pages, generation.published, self._short = generation.pages[:whole], whole, None
+            generation.cached = whole * self.cache.page_size
+        else:
+            generation.cached = min(generation.cached, length)
+
     def restart(self) -> None:
         """After a step has failed, go on from the tokens that reached the host, with an empty cache."""
         unfinished = (generation for generation in (*self.running, *self.waiting) if generation.finish_reason is None)
