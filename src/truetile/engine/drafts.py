@@ -31,9 +31,11 @@ class Lookup:
 
     def __init__(self) -> None:
         # How far each generation is indexed, and where each run of tokens last ended.
-        self._indexes: WeakKeyDictionary[Generation, tuple[int, dict[tuple[int, ...], int]]] = WeakKeyDictionary()
+        self._indexes: dict[Generation, tuple[int, dict[tuple[int, ...], int]]] = {}
 
     def propose(self, wanted: Mapping[Generation, int]) -> Mapping[Generation, list[int]]:
+        # An index is many times the size of its tokens, and a caller may keep every generation that has ended.
+        self._indexes = {each: index for each, index in self._indexes.items() if each.finish_reason is None}
         return {generation: self._continuation(generation, count) for generation, count in wanted.items()}
 
     def _continuation(self, generation: Generation, count: int) -> list[int]:
