@@ -1,16 +1,19 @@
 """Chat templates, special tokens and streamed text."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
 from tiny_models import END, START, TURN, byte_tokenizer, edit_json, write_tiny_model
-from tokenizers import decoders, models, processors
+from tokenizers import decoders, models, pre_tokenizers, processors
 
 from truetile.checkpoints.chat import ChatTemplate
 from truetile.checkpoints.folder import Folder
 from truetile.checkpoints.tokenizer import TextStream, Tokenizer, read_tokenizer
+from truetile.engine.text import Transcript
 from truetile.errors import CheckpointError, InputError
+from truetile.server.logprobs import Offsets
 
 HELLO = [{"role": "user", "content": "<é> {{ 7 * 7 }} {% raw %}"}]
 
@@ -57,6 +60,38 @@ def test_the_bytes_of_tokens_join_to_their_text_within_another(name):
 def test_a_character_is_streamed_as_soon_as_it_is_whole():
     tokenizer = Tokenizer(byte_tokenizer(), None, ())
     assert list(map(TextStream(tokenizer).push, tokenizer.encode("a日é", raw=True))) == ["a", "", "", "日", "", "é"]
+
+
+def test_a_token_that_ends_within_a_character_streams_those_before_it():
+    (spelling, _), *_ = pre_tokenizers.ByteLevel(False, use_regex=False).pre_tokenize_str("a日😀\ufffd")
+    pieces = sorted({spelling[start : start + size] for start in range(len(spelling)) for size in (1, 2, 3, 5)})
+    codec, draw = tokenizers.Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, [])), random.Random(0)
+    codec.decoder = decoders.ByteLevel()
+    for _ in range(300):
+        token_ids, stream, text = draw.choices(range(len(pieces)), k=12), TextStream(Tokenizer(codec, None, ())), ""
+        for count, token in enumerate(token_ids, 1):
+            text += stream.push(token)
+            assert text == codec.decode(token_ids[:count]).removesuffix("\ufffd")
+
+
+def test_the_byte_tokens_of_a_character_share_its_offset():
+    codec = CODECS["byte fallback"]
+    token_ids = map(codec.token_to_id, [*(f"<0x{byte:02X}>" for byte in "日日".encode()), "b", "b"])
+    assert list(map(Offsets(Tokenizer(codec, None, ()), 0, False), token_ids)) == [0, 0, 0, 1, 1, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("name", "spelling"), [("byte fallback", "<0x0A>"), ("byte level", "ÿ")])
+def test_a_long_run_of_bytes_is_not_decoded_again_for_each(name, spelling):
+    codec, decoded = CODECS[name], []
+    tokenizer, token = Tokenizer(codec, None, ()), codec.token_to_id(spelling)
+    tokenizer.codec = SimpleNamespace(
+        id_to_token=codec.id_to_token,
+        decode=lambda token_ids: decoded.append(len(token_ids)) or codec.decode(token_ids),
+    )
+    transcript, offsets = Transcript(tokenizer, ["stop"]), Offsets(tokenizer, 0, False)
+    assert [offsets(token) for _ in range(500)][-1] >= 498
+    assert "".join(transcript.push(token, index == 499)[0] for index in range(500)) == codec.decode([token] * 500)
+    assert sum(decoded) < 20 * 500
 
 
 def test_the_start_token_is_never_doubled_and_no_prompt_is_cut(tmp_path):

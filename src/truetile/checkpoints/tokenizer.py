@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import tokenizers
@@ -13,6 +14,7 @@ from truetile.errors import CheckpointError, InputError
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _LONG_TEXT = 4096
+_CHARACTER_BYTES = 4  # at most, in UTF-8
 
 # A byte-level vocabulary spells a visible byte as itself, and the others as the characters from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -80,27 +82,36 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, continuing: bool = False) -> None:
         self.tokenizer = tokenizer
         letter = tokenizer.codec.token_to_id("a") if continuing else None
-        self.shown = [] if letter is None else [letter]  # the last piece's tokens, which the next is decoded after
-        self.held: list[int] = []
+        self._window = [] if letter is None else [letter]  # the last piece's last tokens, and then those held back
+        self._given = len(tokenizer.codec.decode(self._window))  # how many of its characters are out
+        self._bytes = b""  # of byte tokens, since their last whole character
+        self.spelt: list[str] = []  # the whole characters that byte tokens hold back, up to any bad byte
 
     def push(self, token: int) -> str:
         """The text that no later token can change."""
-        spelling = self.tokenizer.codec.id_to_token(token)
+        codec = self.tokenizer.codec
+        spelling = codec.id_to_token(token)
         if spelling is None or token in self.tokenizer.unprinted:
             return ""
-        self.held.append(token)
+        self._window.append(token)
         if _BYTE_TOKEN.fullmatch(spelling):  # one bad byte spoils the whole run of byte tokens that it is in
+            self._spell(bytes.fromhex(spelling[3:5]))
             return ""
-        piece = self.rest()
-        if piece.endswith("\N{REPLACEMENT CHARACTER}"):  # perhaps the first bytes of a character
-            return ""
-        self.shown, self.held = self.held, []
-        return piece
+        self._bytes, self.spelt, piece = b"", [], self.rest()
+        is_open = piece.endswith("\N{REPLACEMENT CHARACTER}")  # perhaps the first bytes of a character
+        del self._window[: -_CHARACTER_BYTES if is_open else -1]
+        self._given = len(codec.decode(self._window)) - is_open
+        return piece[:-1] if is_open else piece
 
     def rest(self) -> str:
-        """The text that is being held back."""
-        decode = self.tokenizer.codec.decode
-        return decode(self.shown + self.held)[len(decode(self.shown)) :]
+        """The text that is being held back. This decodes all of it."""
+        return self.tokenizer.codec.decode(self._window)[self._given :]
+
+    def _spell(self, byte: bytes) -> None:
+        self._bytes = (self._bytes + byte)[:_CHARACTER_BYTES]
+        with suppress(UnicodeDecodeError):
+            self.spelt.append(self._bytes.decode())
+            self._bytes = b""
 
 
 def read_tokenizer(folder: Folder) -> Tokenizer:

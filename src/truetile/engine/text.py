@@ -9,15 +9,14 @@ class Transcript:
     """Its pieces join to the decoded tokens, cut where the first stop string starts."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], continuing: bool = False) -> None:
-        self._stream, self._stops = TextStream(tokenizer, continuing), stops
+        self._stream, self._stops = TextStream(tokenizer, continuing), tuple(stops)
+        self._longest = max(map(len, stops), default=0)
         self._held = ""  # it may be the start of a stop string
 
     def push(self, token: int, last: bool) -> tuple[str, bool]:
         """The text that this token settles, and whether it completes a stop string."""
         text = self._held + self._stream.push(token)
-        # The stream holds back whole characters too, such as a newline that is spelt as a byte.
-        rest = self._stream.rest() if self._stream.held and (last or self._stops) else ""
-        whole = text + (rest if last else rest.rstrip("\N{REPLACEMENT CHARACTER}"))
+        whole = text + self._stream.rest() if last or self._spells_a_stop(text) else text
         if starts := [start for stop in self._stops if (start := whole.find(stop)) >= 0]:
             return whole[: min(starts)], True
         if last:
@@ -25,6 +24,11 @@ class Transcript:
         settled = min((_unfinished(text, stop) for stop in self._stops), default=len(text))
         self._held = text[settled:]
         return text[:settled], False
+
+    def _spells_a_stop(self, text: str) -> bool:
+        """The stream holds back whole characters too, such as a newline that is spelt as a byte."""
+        spelt = self._stream.spelt
+        return bool(spelt and self._stops) and (text + "".join(spelt[-self._longest :])).endswith(self._stops)
 
 
 def _unfinished(text: str, stop: str) -> int:

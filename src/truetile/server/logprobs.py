@@ -34,7 +34,7 @@ class Offsets:
     def __call__(self, token: int) -> int:
         offset = self.reached
         self.settled += len(self.stream.push(token))
-        self.reached = max(offset, self.settled + len(self.stream.rest().removesuffix("\N{REPLACEMENT CHARACTER}")))
+        self.reached = max(offset, self.settled + len(self.stream.spelt))
         return offset
 
 
