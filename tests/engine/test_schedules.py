@@ -3,6 +3,7 @@
 import os
 import random
 from collections import defaultdict
+from dataclasses import asdict
 from functools import cache, partial
 from itertools import pairwise
 
@@ -10,9 +11,11 @@ import pytest
 from tiny_models import HYBRID_MOE, PREDICTING, random_tokens, with_graphs, write_tiny_model
 
 import truetile
+from truetile.engine.draft_model import DraftModel
 from truetile.engine.drafts import Lookup
 from truetile.engine.flight import Flight
 from truetile.engine.generation import Generation
+from truetile.engine.placement import Limits
 from truetile.engine.sampling import Sampling
 from truetile.errors import InputError
 from truetile.models import decoder
@@ -266,6 +269,42 @@ def test_wrong_drafts_are_soon_rare_and_right_ones_come_back(load):
     del drafter.propose
     engine.generate([[1]], **LOOPING | {"max_tokens": 120})
     assert engine.counters().steps - wrong.steps < 50
+
+
+@pytest.mark.parametrize(("model", "cache_tokens"), [("folder", None), ("folder", 64), ("hybrid", None)])
+def test_a_draft_model_guesses_its_own_reply_wherever_its_last_draft_went_wrong(model, cache_tokens, request, poisoned):
+    """With 64 tokens, its cache cannot hold both sequences."""
+    load, draw = partial(truetile.load, request.getfixturevalue(model), device="cpu"), random.Random(0)
+    runner, plain, limits = load(cache_tokens=cache_tokens)._runner, load(), Limits()
+    drafter, sampling = DraftModel(runner, limits, 0.1), SAMPLINGS[2]
+    drafter._loop.runs_ahead = True
+    originals = [Generation(random_tokens(size, size), size, 99, sampling, pages=(0,)) for size in (13, 26)]
+    for _ in range(10):
+        for each, draft in drafter.propose(dict.fromkeys(originals, 5)).items():
+            plain.submit(each.token_ids, sampling, max_tokens=5, ignore_eos=True)
+            assert draft == summary(list(finish(plain)))[0][0]
+            each.token_ids += draft[: draw.choice((0, 1, 5))] + draw.choice(([], [7]))
+    originals[0].pages = originals[1].pages = ()
+    assert drafter.propose({}) == {} == drafter._twins and runner.cache.free == runner.cache.pages
+
+
+def test_a_draft_model_is_penalised_for_its_own_guesses(load):
+    sampling, prompt = Sampling(repetition_penalty=1.5, frequency_penalty=-0.4), random_tokens(9)
+    drafter, original = DraftModel(load()._runner, Limits(), 0.1), Generation(list(prompt), 9, 99, sampling)
+    reply = load().generate([prompt], max_tokens=24, ignore_eos=True, **asdict(sampling))[0].token_ids
+    for start in range(0, 18, 3):
+        assert drafter.propose({original: 6})[original] == reply[start : start + 6]
+        original.token_ids += reply[start : start + 3]
+
+
+def test_a_request_that_ends_in_an_interrupted_step_gets_its_update(load, monkeypatch):
+    engine, accept = load(), Generation.accept
+    first, second = (engine.submit([token], max_tokens=1) for token in (1, 2))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Generation, "accept", lambda self, *a: accept(self, *a) if self is first.generation else 1 / 0)
+        engine.step()
+    assert [update.request for update in engine.step()] == [first, second] and not engine.busy
+    assert_no_page_is_lost(engine)
 
 
 def test_a_draft_model_needs_the_same_vocabulary(load, tmp_path):
