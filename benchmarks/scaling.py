@@ -28,8 +28,8 @@ from truetile.engine import flight
 from truetile.engine.api import Engine
 from truetile.engine.draft_model import DraftModel
 from truetile.engine.drafts import Lookup
+from truetile.engine.limits import Limits
 from truetile.engine.pages import PagedCache
-from truetile.engine.placement import Limits
 from truetile.engine.runner import Runner
 from truetile.engine.sampling import Sampling
 from truetile.models.config import describe

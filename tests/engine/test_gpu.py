@@ -11,7 +11,7 @@ from tiny_models import REAL_MODEL, chunk_ends, logits_by_length, random_tokens,
 import truetile
 from truetile import numerics
 from truetile.engine.api import Engine, load_random
-from truetile.engine.placement import Limits
+from truetile.engine.limits import Limits
 from truetile.models.config import describe
 from truetile.models.shapes import named_shape
 from truetile.models.weights import parameter_count

@@ -7,7 +7,8 @@ from tiny_models import HYBRID_MOE, chunk_ends, logits_by_length, random_tokens,
 
 import truetile
 from truetile.engine.api import Engine, load_random
-from truetile.engine.placement import Budget, Limits
+from truetile.engine.limits import Limits
+from truetile.engine.placement import Budget
 from truetile.models.shapes import named_shape
 from truetile.tools.verify.report import verify
 from truetile.tools.verify.schedules import _checksum

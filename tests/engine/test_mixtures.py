@@ -9,8 +9,9 @@ from tiny_models import SETTINGS, chunk_ends, logits_by_length, random_tokens, w
 import truetile
 from truetile.checkpoints.source import silent
 from truetile.engine.api import Engine, load_random
+from truetile.engine.limits import Limits
 from truetile.engine.loading import build_runner
-from truetile.engine.placement import Budget, Limits
+from truetile.engine.placement import Budget
 from truetile.errors import CheckpointError
 from truetile.formats.synthetic import random_weight
 from truetile.models.config import describe

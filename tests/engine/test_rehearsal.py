@@ -11,8 +11,9 @@ from processes import output_of
 from truetile.arch import lookup
 from truetile.checkpoints.source import silent
 from truetile.engine.generation import Chunk
+from truetile.engine.limits import Limits
 from truetile.engine.loading import build_runner
-from truetile.engine.placement import Budget, Limits
+from truetile.engine.placement import Budget
 from truetile.engine.runner import step_shapes
 from truetile.engine.sampling import Sampling
 from truetile.formats.packed import Packed

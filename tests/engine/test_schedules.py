@@ -15,7 +15,7 @@ from truetile.engine.draft_model import DraftModel
 from truetile.engine.drafts import Lookup
 from truetile.engine.flight import Flight
 from truetile.engine.generation import Generation
-from truetile.engine.placement import Limits
+from truetile.engine.limits import Limits
 from truetile.engine.sampling import Sampling
 from truetile.errors import InputError
 from truetile.models import decoder

@@ -7,7 +7,8 @@ from tiny_models import HYBRID, HYBRID_MOE, PREDICTING, random_tokens, with_grap
 
 import truetile
 from truetile.engine import placement
-from truetile.engine.placement import GIB, MIB, Budget, Limits
+from truetile.engine.limits import Limits
+from truetile.engine.placement import GIB, MIB, Budget
 from truetile.engine.sampling import Sampling
 from truetile.errors import DeviceError, InputError
 from truetile.models.shapes import named_shape

@@ -18,9 +18,10 @@ from truetile.checkpoints.tokenizer import Tokenizer
 from truetile.engine.drafts import Drafter
 from truetile.engine.fingerprint import fingerprint
 from truetile.engine.generation import Generation
+from truetile.engine.limits import Limits
 from truetile.engine.loading import MakeWeights, build, from_checkpoint, from_shape
 from truetile.engine.loop import Loop
-from truetile.engine.placement import Limits, choose_device, parse_dtype, what_runs
+from truetile.engine.placement import choose_device, parse_dtype, what_runs
 from truetile.engine.requests import Logprob, Order, Prompt, Request, Update
 from truetile.engine.runner import Runner
 from truetile.engine.sampling import Sampling, expect_integer

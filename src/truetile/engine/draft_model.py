@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from truetile.engine.drafts import ROW_COST
 from truetile.engine.generation import Generation, Logprob
+from truetile.engine.limits import Limits
 from truetile.engine.loop import Loop
-from truetile.engine.placement import Limits
 from truetile.engine.runner import Runner
 from truetile.engine.tally import History
 

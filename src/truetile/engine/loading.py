@@ -14,8 +14,9 @@ from truetile.checkpoints.tokenizer import Tokenizer
 from truetile.engine.draft_model import DraftModel
 from truetile.engine.drafts import Drafter, Lookup
 from truetile.engine.graphs import Recorder
+from truetile.engine.limits import Limits
 from truetile.engine.pages import PagedCache
-from truetile.engine.placement import Budget, Limits, default_dtype
+from truetile.engine.placement import Budget, default_dtype
 from truetile.engine.runner import Runner
 from truetile.errors import DeviceError, InputError
 from truetile.models.config import ModelConfig, describe

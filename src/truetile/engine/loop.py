@@ -5,7 +5,7 @@ from collections.abc import Collection
 from truetile.engine.drafts import Drafter
 from truetile.engine.flight import Flight
 from truetile.engine.generation import Generation
-from truetile.engine.placement import Limits
+from truetile.engine.limits import Limits
 from truetile.engine.runner import Runner
 from truetile.engine.scheduler import Scheduler, Step
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from truetile import numerics
+from truetile.engine.limits import LEAST_SLOTS, Limits
 from truetile.engine.pages import paged_layers, state_shapes
-from truetile.engine.sampling import expect_integer
 from truetile.errors import DeviceError, InputError
 from truetile.formats.packed import KEPT_BYTES
 from truetile.models.config import ModelConfig
@@ -27,55 +27,11 @@ MIB, GIB = 2**20, 2**30
 _DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _REFERENCE_PAGE_SIZE = 16
-_GRAPHED_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)  # beyond these, the device is slower than the launching
-_SCORED_ROWS = 256  # how many prompt tokens get their log-probabilities in one step
 _SPLIT_WORKSPACE = 256 * MIB  # attention's partial results
 _GPU_CODE = 256 * MIB  # kernels and graphs, which lie outside torch's allocator
 # The share of the memory left over that the cache may take. Other programs need the host's, and the CPU's cache
 # doubles for a moment as it grows.
 _CACHE_SHARE, _HOST_CACHE_SHARE = 0.9, 0.5
-_LEAST_SLOTS = 2  # a sequence's own, and the snapshot that it starts from
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_batch: int = 64
-    chunk_tokens: int = 2048
-    cache_tokens: int | None = None
-    prefix_cache: bool = True
-    draft_tokens: int = 0  # 0 without drafts
-    state_slots: int | None = None
-
-    def __post_init__(self) -> None:
-        expect_integer("max_batch", self.max_batch, 1, 4096)
-        expect_integer("chunk_tokens", self.chunk_tokens, 1, 65536)
-        if self.cache_tokens is not None:
-            expect_integer("cache_tokens", self.cache_tokens, 1, 2**30)
-        if self.state_slots is not None:
-            expect_integer("state_slots", self.state_slots, _LEAST_SLOTS, 2**20)
-        if not isinstance(self.prefix_cache, bool):
-            raise InputError(f"prefix_cache must be True or False, and is {self.prefix_cache!r}")
-
-    @property
-    def step_chunks(self) -> int:
-        """The most chunks in a step. Each drafted token is one."""
-        return ceil_power_of_two(min(max(self.max_batch, 1 + self.draft_tokens), self.chunk_tokens))
-
-    @property
-    def useful_slots(self) -> int:
-        """A state for each row of a decode, and snapshots of a prompt and of a reply for each sequence and one more."""
-        rows = self.step_chunks if self.draft_tokens else self.max_batch
-        return max(rows + self.prefix_cache * 2 * (self.max_batch + 1), _LEAST_SLOTS)
-
-    @property
-    def graphed_tokens(self) -> list[int]:
-        """The sizes that a short step with a prompt in it is padded to, so that it can replay a graph."""
-        return [size for size in _GRAPHED_TOKENS if size <= ceil_power_of_two(self.chunk_tokens)]
-
-    @property
-    def step_rows(self) -> int:
-        """The most rows of logits in a step."""
-        return max(self.step_chunks, ceil_power_of_two(min(self.chunk_tokens, _SCORED_ROWS)))
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -204,7 +160,7 @@ class Budget:
         free = free_bytes(self.device) + (self.weight_bytes if loaded else 0)
         spare = free - self.weight_bytes - self.working_bytes
         share = _HOST_CACHE_SHARE if shares_host_memory(self.device) else _CACHE_SHARE
-        least = self.page_bytes + _LEAST_SLOTS * self.slot_bytes
+        least = self.page_bytes + LEAST_SLOTS * self.slot_bytes
         if spare * share < least:
             narrower = "dtype bfloat16, " if self.dtype == torch.float32 else ""
             raise DeviceError(
@@ -236,7 +192,7 @@ class Budget:
                 )
             return 0
         if asked is None:
-            return max(min(self.limits.useful_slots, min(allowed // 2, beside_pages) // size), _LEAST_SLOTS)
+            return max(min(self.limits.useful_slots, min(allowed // 2, beside_pages) // size), LEAST_SLOTS)
         if asked * size > allowed:
             raise DeviceError(
                 f"state_slots is {asked:,} and {self.device} has room for {allowed // size:,} of "

@@ -14,8 +14,8 @@ from truetile.engine.flight import Flight, Outcome, Probe
 from truetile.engine.generation import Chunk, is_decode
 from truetile.engine.graphs import Capture
 from truetile.engine.inputs import Draws, StepInputs
+from truetile.engine.limits import Limits
 from truetile.engine.pages import PagedCache
-from truetile.engine.placement import Limits
 from truetile.engine.sampling import Sampling
 from truetile.models.decoder import Batch, Decoder
 from truetile.ops.sample.api import sample

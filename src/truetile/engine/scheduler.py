@@ -9,8 +9,8 @@ from typing import NamedTuple
 from truetile.engine.drafts import Drafter, Drafting
 from truetile.engine.flight import Outcome
 from truetile.engine.generation import NO_SLOT, Chunk, Generation, is_decode
+from truetile.engine.limits import Limits
 from truetile.engine.pages import PagedCache
-from truetile.engine.placement import Limits
 from truetile.engine.states import States
 from truetile.planning import ceil_div
 

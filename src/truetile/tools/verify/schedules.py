@@ -12,8 +12,8 @@ from truetile.checkpoints.source import Progress
 from truetile.engine.drafts import Drafter
 from truetile.engine.flight import Probe
 from truetile.engine.generation import Generation
+from truetile.engine.limits import Limits
 from truetile.engine.loop import Loop
-from truetile.engine.placement import Limits
 from truetile.engine.runner import Runner
 from truetile.engine.sampling import Sampling
 from truetile.engine.scheduler import Scheduler
