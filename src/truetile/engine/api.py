@@ -50,7 +50,11 @@ class Completion:
     @property
     def hash(self) -> str:
         """The first 16 hex digits of the SHA-256 of `token_ids` as little-endian int32."""
-        return hashlib.sha256(struct.pack(f"<{len(self.token_ids)}i", *self.token_ids)).hexdigest()[:16]
+        return token_hash(self.token_ids)
+
+
+def token_hash(token_ids: Sequence[int]) -> str:
+    return hashlib.sha256(struct.pack(f"<{len(token_ids)}i", *token_ids)).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

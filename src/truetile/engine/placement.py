@@ -16,6 +16,7 @@ from truetile.errors import DeviceError, InputError
 from truetile.formats.packed import KEPT_BYTES
 from truetile.models.config import ModelConfig
 from truetile.models.weights import parameter_count
+from truetile.ops.attention.call import WORKSPACE_BYTES
 from truetile.ops.linear.tiles import SCRATCH_BYTES
 from truetile.ops.sample import logprobs
 from truetile.planning import ceil_div, ceil_power_of_two
@@ -27,7 +28,6 @@ MIB, GIB = 2**20, 2**30
 _DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _REFERENCE_PAGE_SIZE = 16
-_SPLIT_WORKSPACE = 256 * MIB  # attention's partial results
 _GPU_CODE = 256 * MIB  # kernels and graphs, which lie outside torch's allocator
 # The share of the memory left over that the cache may take. Other programs need the host's, and the CPU's cache
 # doubles for a moment as it grows.
@@ -139,7 +139,7 @@ class Budget:
         if self.device.type == "cpu":
             return activations + 4 * logits + scores + self.decoded_bytes
         logits *= 6 + len(self.limits.graphed_tokens) + 2 * (config.recurrence is not None)  # for drafted graphs
-        return 2 * (activations + _SPLIT_WORKSPACE + self.decoded_bytes) + logits + scores + _GPU_CODE
+        return 2 * (activations + WORKSPACE_BYTES + self.decoded_bytes) + logits + scores + _GPU_CODE
 
     @property
     def decoded_bytes(self) -> int:

@@ -113,7 +113,7 @@ def load_weights(
         done += 1
         progress("loading weights", done, len(found))
 
-    def stack(field: str, parts: Sequence[Part]) -> Matrix:
+    def stack(parts: Sequence[Part]) -> Matrix:
         first = found[parts[0]]
         if first.packing is None:
             return _plain(parts, copy, dtype, device)
@@ -127,10 +127,10 @@ def load_weights(
         if parts[0].form:
             return _in_float32(parts[0], copy, device, found[parts[0]].formed)
         if field != "qkv":
-            return stack(field, parts)
+            return stack(parts)
         if all(found[part].packing is None for part in parts):
-            return (stack(field, parts),)
-        return side_by_side([stack(field, [part]) for part in parts])
+            return (stack(parts),)
+        return side_by_side([stack([part]) for part in parts])
 
     return _assemble(config, tensors.__contains__, make)
 

@@ -1,25 +1,22 @@
 """A test's results, under llama-bench's names wherever it has the field."""
 
-import hashlib
 import statistics
-import struct
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 import truetile
-from truetile.engine.api import Engine
+from truetile.engine.api import Engine, token_hash
 from truetile.models.weights import parameter_count
 from truetile.runtime.checks import dtype_name
 from truetile.tools.model_bench import traffic
+from truetile.tools.model_bench.printing import Row
 from truetile.tools.model_bench.timing import Sample
 from truetile.tools.model_bench.trials import Trial
 
 FORMAT_VERSION = 1
-
-Row = dict[str, Any]
 
 
 class Subject(NamedTuple):
@@ -60,7 +57,7 @@ def row_of(subject: Subject, trial: Trial, samples: Sequence[Sample]) -> Row:
         "stddev_ts": _spread(speeds),
         "bytes_a_second": rate and round(rate),
         "bandwidth_share": rate / subject.bandwidth if rate and subject.bandwidth else None,
-        "token_hash": hashlib.sha256(struct.pack(f"<{len(token_ids)}i", *token_ids)).hexdigest()[:16],
+        "token_hash": token_hash(token_ids),
         "samples_ns": times,
         "samples_ts": speeds,
     }

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from truetile.tools.model_bench.rows import Row, Subject, compared, row_of
+from truetile.tools.model_bench.printing import Row
+from truetile.tools.model_bench.rows import Subject, compared, row_of
 from truetile.tools.model_bench.timing import expect_fit, run_trial
 from truetile.tools.model_bench.trials import Trial
 
