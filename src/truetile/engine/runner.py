@@ -1,5 +1,6 @@
 """Runs steps on the device: decodes and short steps by replaying a graph, and everything else launch by launch."""
 
+from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,8 +14,8 @@ from truetile.engine.flight import Flight, Outcome, Probe
 from truetile.engine.generation import Chunk, is_decode
 from truetile.engine.graphs import Capture
 from truetile.engine.inputs import Draws, StepInputs
+from truetile.engine.limits import Limits
 from truetile.engine.pages import PagedCache
-from truetile.engine.placement import Limits
 from truetile.engine.sampling import Sampling
 from truetile.models.decoder import Batch, Decoder
 from truetile.ops.sample.api import sample
@@ -104,7 +105,7 @@ class Runner:
     def _rehearsals(self) -> Iterator[Callable[[], object]]:
         """A step of every shape that could have a plan of its own, on page 0 and with no state."""
         run = partial(self._rehearse, self.decoder.abridged())
-        one = Chunk([0], 0, (0,) * self.width, Sampling())
+        one = Chunk([0], 0, array("i", [0]) * self.width, Sampling())
         for counts in step_shapes(self.max_batch, self.max_tokens, self.context):
             yield partial(run, [one._replace(token_ids=[0] * count) for count in counts])
         for rows in _powers_of_two(self.max_rows):  # a scored prompt has more rows of logits than chunks
