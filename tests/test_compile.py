@@ -32,7 +32,7 @@ print(binaries[0].assembly)
 # All of Hopper, whose Gluon kernels nothing else compiles. Elsewhere, each op or the cases nearest to spilling.
 SUBSET = {
     "sm_90": "",
-    "sm_86": "attention/ragged attention/paged-mixed linear/unaligned",
+    "sm_86": "attention/ragged attention/paged-mixed linear/unaligned norm/residual-three",
     "gfx1151": "attention/paged-prefill-256 attention/paged-window embed gate/heads linear/packed_split "
     "moe/one_token_packed norm/residual rope/cache-qk sample/mixed",
     "gfx942": "attention/paged-decode-512 linear/prefill moe/routed norm/residual-three",

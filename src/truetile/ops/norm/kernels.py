@@ -10,7 +10,7 @@ from truetile.arch import Arch
 from truetile.ops.norm.plan import Problem, planner
 from truetile.planning import ceil_div
 from truetile.runtime.launch import launch
-from truetile.runtime.primitives import await_inputs, on_amd, sum_neighbours
+from truetile.runtime.primitives import await_inputs, sum_neighbours
 
 
 class Matrix(NamedTuple):
@@ -73,8 +73,9 @@ def rms_norm_kernel(
         for start in range(0, WIDTH, COLUMNS):
             inside = (rows < row_count) & (start + columns < WIDTH)
             squares += sum_squares(_load_sum(x, residual, rows, start + columns, inside))
-    # AMD's compiler would hoist an address for each element of five tensors, and spill them.
-    for start in tl.range(0, WIDTH, COLUMNS, disable_licm=WIDTH > COLUMNS and on_amd()):
+        # No sum is left to order, and a whole chunk's addresses in five tensors would spill.
+        columns = tl.arange(0, COLUMNS // 4)[None, :].to(tl.int64)
+    for start in range(0, WIDTH, columns.shape[1]):
         inside = (rows < row_count) & (start + columns < WIDTH)
         weights = tl.load(_at(weight, rows, start + columns), inside)
         values = _load_sum(x, residual, rows, start + columns, inside)
