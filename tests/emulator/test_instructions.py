@@ -182,3 +182,8 @@ def test_bf16_rounds_as_torch_does():
     words = np.arange(0x7F80, dtype=np.uint32)[:, None] << 16 | np.array([0x7FFF, 0x8000, 0x8001], np.uint32)
     values = words.view(np.float32)
     np.testing.assert_array_equal(to_bits(values, "bf16"), torch.tensor(values).bfloat16().view(torch.int16))
+
+
+def test_constants_that_python_holds_equal_keep_their_own_bits():
+    read = execute(RDNA, "s_mov_b32 s0, 1; s_mov_b32 s1, 1.0; s_mov_b32 s2, 0.0; s_mov_b32 s3, -0.0", {})
+    assert [read(f"s{number}")[0] for number in range(4)] == [1, word(1.0), 0, 2**31]

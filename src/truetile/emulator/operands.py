@@ -1,6 +1,7 @@
 """Turns operands and their modifiers into functions that read and write typed values."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -15,12 +16,15 @@ Read: TypeAlias = Callable[[Waves], Array]
 Write: TypeAlias = Callable[[Waves, Array], None]
 
 _FIELDS = {f"BYTE_{byte}": (8 * byte, 8) for byte in range(4)} | {"WORD_0": (0, 16), "WORD_1": (16, 16)}
+# Thousands of instructions name the same few operands, and share their readers and writers.
+_shared = lru_cache(maxsize=2**13)
 
 
 def then(read: Read, change: Callable[[Array], Array]) -> Read:
     return lambda waves: change(read(waves))
 
 
+@_shared
 def bits_of(operand: Operand, kind: str = "b32", word: int = 0) -> Read:
     """An operand's bits from its register number `word`, as uint32, or as uint64 for a type of 64 bits."""
     if operand.first is None:
@@ -44,6 +48,7 @@ def _constant(value: float, kind: str) -> Array:
     return np.array([[value % 2**64]], np.uint64)
 
 
+@_shared
 def value_of(operand: Operand, kind: str, *, high: bool = False, bits: Read | None = None) -> Read:
     """An operand as a type, with its negation and absolute value."""
     read = bits or bits_of(operand, kind)
@@ -85,6 +90,7 @@ def _field(read: Read, start: int, size: int, *, extended: bool) -> Read:
     return then(read, lambda words: words >> start & (1 << size) - 1)
 
 
+@_shared
 def mask_of(operand: Operand) -> Read:
     """A scalar operand as a truth value for each lane."""
     if operand.first is None:
@@ -93,11 +99,13 @@ def mask_of(operand: Operand) -> Read:
     return lambda waves: waves.mask(index)
 
 
+@_shared
 def set_mask(operand: Operand) -> Write:
     index = operand.first
     return (lambda waves, truths: None) if index is None else (lambda waves, truths: waves.set_mask(index, truths))
 
 
+@_shared
 def set_value(operand: Operand, kind: str) -> Write:
     """Write whole registers."""
     if operand.first is None:
@@ -117,6 +125,7 @@ def set_value(operand: Operand, kind: str) -> Write:
     return write_pair
 
 
+@_shared
 def set_field(operand: Operand, kind: str, start: int, size: int, *, keep: bool = True) -> Write:
     """Write some bits of a vector register, and keep or clear the rest."""
     index, field = operand.index, (1 << size) - 1 << start

@@ -36,9 +36,12 @@ _SPELLING = re.compile(r"(?<=^v)_dual|_nc(?=_)|_num(?=_)|(_e32|_e64|_sdwa|_dpp)+
 _HIGH_REGISTER = re.compile(r"v(?:\d+|\[\d+:\d+\])(?:\.[lh])?(\|?) /\*(v[^*]+)\*/")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operand:
-    """A run of registers, or with `first` None a constant."""
+    """A run of registers, or with `first` None a constant.
+
+    Each spelling is parsed into one object, which is equal only to itself: the constants 1 and 1.0 have other bits.
+    """
 
     first: int | None = None
     count: int = 1

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from truetile.emulator.instructions import conversions, lanes, lds, matrix, packed, scalar, tensor, transfers, vector
 from truetile.emulator.instructions.table import builder_of
-from truetile.emulator.syntax import parse
+from truetile.emulator.syntax import Instruction, parse
 from truetile.emulator.target import EmulationError, Target
 from truetile.emulator.waves import Step, Waves
 
@@ -25,17 +25,15 @@ def decode(text: str, target: Target) -> Step | None:
     if _WITHOUT_EFFECT.fullmatch(text):
         return None
     try:
-        steps = [_single(part, target) for part in text.split("::")]
+        halves = [parse(part, target) for part in text.split("::")]
+        steps = [_single(instruction) for instruction in halves]
     except (NotImplementedError, LookupError, ValueError) as error:
         cause = str(error) if isinstance(error, NotImplementedError) else "the form of"
         raise EmulationError(f"{cause} `{text}` is not emulated: add it to truetile.emulator.instructions") from error
-    return (
-        steps[0] if len(steps) == 1 else _dual(steps[0], steps[1], parse(text.split("::")[0], target).operands[0].span)
-    )
+    return steps[0] if len(steps) == 1 else _dual(steps[0], steps[1], halves[0].operands[0].span)
 
 
-def _single(text: str, target: Target) -> Step:
-    instruction = parse(text, target)
+def _single(instruction: Instruction) -> Step:
     builder, groups = builder_of(instruction.name)
     step = builder(instruction, *groups)
     if instruction.unread:
