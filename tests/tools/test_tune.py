@@ -15,10 +15,12 @@ from truetile import cli, tables
 from truetile.arch import CHIPS
 from truetile.planning import Plan, Planner, reread_tables
 from truetile.runtime import device as devices
+from truetile.runtime.launch import watching
 from truetile.tools.bench.contest import Contest
 from truetile.tools.bench.results import OURS, Role
-from truetile.tools.bench.workload import Check, Contender
-from truetile.tools.explain.calls import CALLS, Attention, Embed, Linear, Moe, Norm, Rope, Sample
+from truetile.tools.bench.timing import Recorder
+from truetile.tools.bench.workload import Check, Contender, Order
+from truetile.tools.explain.calls import CALLS, Attention, Embed, Gate, Linear, Moe, Norm, Rope, Sample
 from truetile.tools.explain.model import read_model
 from truetile.tools.tune import workloads
 from truetile.tools.tune.made import Made
@@ -165,6 +167,25 @@ def test_real_ops_run_under_the_plans_that_were_tuned():
     for _, planner, problem in (question for call in calls for question in call.questions(arch)):
         others = [plan for plan in planner.candidates(problem, arch) if plan != planner.rule(problem, arch)]
         assert planner(problem, arch) == others[-1]
+
+
+def test_a_capture_needs_no_binary_that_has_not_run(monkeypatch):
+    """One token's gate is two bytes, so each copy of it has another alignment."""
+    launched, unseen = set(), []
+
+    def note(kernel, arguments, launch):
+        launched.add((arguments[-1], arguments[1].base.data_ptr() % 16))
+
+    def record(recorder, call, copies):
+        before = set(launched)
+        outputs = [call(copy) for copy in range(copies)][-1]
+        unseen.append(launched - before)
+        return lambda: None, outputs
+
+    monkeypatch.setattr(Recorder, "record", record)
+    with devices.cpu_as(ARCH), watching(note):
+        Trial(Made(Gate(width=64, shared=True))).measure(Order(CPU))
+    assert len({alignment for _, alignment in launched}) == 2 and unseen == [set()] * 4
 
 
 def test_a_model_is_tuned_at_every_size_of_decode_and_prefill_and_at_two_depths(tmp_path):

@@ -15,7 +15,7 @@ from truetile.runtime.device import arch_of, cpu_as
 from truetile.tools.bench import plans, timing
 from truetile.tools.bench.contest import Contest
 from truetile.tools.bench.results import Role, one_line
-from truetile.tools.bench.workload import CHECKED, Contender, Inputs, Order, Outputs
+from truetile.tools.bench.workload import Contender, Inputs, Order, Outputs
 
 DEFAULT, TWIN = "default", "default again"  # the second is recorded apart, so that the two differ only by noise
 OTHER_BITS = "its bits differ from the default plan's"
@@ -145,7 +145,8 @@ class _Field:
 
     def _qualify(self, name: str, contender: Contender) -> None:
         self.calls.append(call := contender.prepare())
-        call(CHECKED)
+        for copy in range(self.copies):  # each alignment has its own binary, which must not load within a capture
+            call(copy)
         timing.synchronize(self.order.device)
         replay, outputs = self.recorder.record(call, self.copies)
         contender.check.reset(outputs)
