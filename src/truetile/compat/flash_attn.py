@@ -8,13 +8,12 @@ With a causal mask and ALiBi, the original shifts each row's logits and so its l
 """
 
 import math
-import operator
-from numbers import Real
 from typing import Any
 
 import torch
 
 from truetile.compat._appending import append
+from truetile.compat._arguments import count_of, soft_cap_of, window_of
 from truetile.errors import InputError, UnsupportedError
 from truetile.ops.attention.api import attention, paged_attention, ragged_attention
 from truetile.runtime.checks import FLOATS, INDICES, expect
@@ -110,7 +109,7 @@ def flash_attn_varlen_func(
     With `block_table`, k and v are caches of (pages, page_size, kv_heads, size), and a page may have any size.
     """
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options |= {"max_queries": _count("max_seqlen_q", max_seqlen_q), "return_lse": bool(return_attn_probs)}
+    options |= {"max_queries": count_of("max_seqlen_q", max_seqlen_q), "return_lse": bool(return_attn_probs)}
     expect("q", q, ("tokens", "heads", "size"), FLOATS)
     expect("cu_seqlens_q", cu_seqlens_q, ("batch + 1",), INDICES, q.device)
     expect("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, INDICES, q.device)
@@ -201,7 +200,7 @@ def flash_attn_with_kvcache(
     are dropped, and the mask aligns the last query with the cache's last key.
     """
     options = _options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    if _count("num_splits", num_splits) == 1:
+    if count_of("num_splits", num_splits) == 1:
         options["workspace_bytes"] = 0
     expect("q", q, ("batch", "tokens", "heads", "size"), FLOATS)
     expect("k_cache", k_cache, ("batch or pages", "keys", "kv_heads", q.shape[3]), q.dtype, q.device)
@@ -214,7 +213,7 @@ def flash_attn_with_kvcache(
         expect("cache_seqlens", cache_seqlens, (len(q),), INDICES, q.device)
         ends, room = cache_seqlens, capacity
     else:
-        length = capacity if cache_seqlens is None else _count("cache_seqlens", cache_seqlens)
+        length = capacity if cache_seqlens is None else count_of("cache_seqlens", cache_seqlens)
         if length > capacity:
             raise InputError(f"cache_seqlens is {length} and a sequence's cache holds {capacity}: pass a longer cache")
         ends, room = q.new_full((len(q),), length, dtype=torch.int32), capacity - length
@@ -265,26 +264,13 @@ def _options(
 ) -> dict[str, Any]:
     if dropout_p != 0:
         raise UnsupportedError(f"dropout_p is {dropout_p} and truetile has no dropout: pass 0.0")
-    try:
-        left, right = map(operator.index, window_size)
-    except (TypeError, ValueError):
-        raise InputError(f"window_size must be two integers, with -1 for no limit, and is {window_size!r}") from None
-    if not isinstance(softcap, Real) or not math.isfinite(softcap):
-        raise InputError(f"softcap must be a finite number, with 0.0 for none, and is {softcap!r}")
     return {
         "scale": softmax_scale,
         "causal": bool(causal),
-        "window": (None if left < 0 else left, None if right < 0 else right),
-        "soft_cap": softcap if softcap > 0 else None,
+        "window": window_of(window_size),
+        "soft_cap": soft_cap_of(softcap),
         "alibi_slopes": alibi_slopes,
     }
-
-
-def _count(name: str, value: Any) -> int:
-    """Callers pass NumPy integers and one-element tensors too."""
-    if not hasattr(value, "__index__") or value < 0:
-        raise InputError(f"{name} must be an integer of at least 0, and is {value!r}")
-    return operator.index(value)
 
 
 def _with_lse(out: torch.Tensor, lse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,11 +1,8 @@
 """vLLM's `unified_attention`, with its signature and conventions, on `truetile.paged_attention`."""
 
-import math
-import operator
-from numbers import Real
-
 import torch
 
+from truetile.compat._arguments import count_of, soft_cap_of, window_of
 from truetile.errors import InputError, UnsupportedError
 from truetile.ops.attention.api import paged_attention
 from truetile.ops.attention.call import FP8
@@ -81,14 +78,8 @@ def unified_attention(
     ):
         if asked:
             raise UnsupportedError(f"{feature} is not supported: use vLLM's own unified_attention for this layer")
-    try:
-        reach, _ = map(operator.index, window_size)
-    except (TypeError, ValueError):
-        raise InputError(f"window_size must be two integers, with -1 for no limit, and is {window_size!r}") from None
-    if not isinstance(softcap, Real) or not math.isfinite(softcap):
-        raise InputError(f"softcap must be a finite number, with 0 for none, and is {softcap!r}")
-    if not hasattr(max_seqlen_q, "__index__") or max_seqlen_q < 0:
-        raise InputError(f"max_seqlen_q must be an integer of at least 0, and is {max_seqlen_q!r}")
+    (reach, _), soft_cap = window_of(window_size), soft_cap_of(softcap)
+    max_queries = count_of("max_seqlen_q", max_seqlen_q)
 
     expect("q", q, ("tokens", "heads", "size"), (*FLOATS, *FP8))
     expect("out", out, None, FLOATS, q.device)
@@ -126,14 +117,14 @@ def unified_attention(
         seqused_k,
         cu_seqlens_q,
         causal=bool(causal),
-        window=None if reach < 0 else reach + 1,
+        window=None if reach is None else reach + 1,
         scale=softmax_scale,
-        soft_cap=softcap if softcap > 0 else None,
+        soft_cap=soft_cap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
         k_scale=k_scale,
         v_scale=v_scale,
-        max_queries=operator.index(max_seqlen_q),
+        max_queries=max_queries,
         out=out,
     )
 
