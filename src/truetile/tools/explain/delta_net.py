@@ -1,4 +1,4 @@
-"""Gated DeltaNet's call, and why each of its other plans loses."""
+"""Gated DeltaNet's call, with the problems that its launcher would build from the tensors."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,15 +39,3 @@ class DeltaNet(Call):
         yield Question("recurrence", plan.RECURRENCE, problem)
         if not plan.RECURRENCE(problem, arch).normed:
             yield Question("norm", norm.planner, norm.Problem(self.value_size))
-
-
-def recurrence_fault(problem: plan.Problem, loser: plan.Recurrence, winner: plan.Recurrence, arch: Arch) -> str | None:
-    if loser.normed < winner.normed:
-        return "the norm would need a launch of its own"
-    if winner.staged and not loser.staged:
-        return "every token would wait for its own loads"
-    if loser.warp_columns < winner.warp_columns:
-        return "with fewer columns in a lane, each query and key is loaded more often"
-    if loser.warp_columns > winner.warp_columns:
-        return "with more columns in a lane, each token takes longer and a sequence fills less of the chip"
-    return None

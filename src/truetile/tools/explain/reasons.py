@@ -10,7 +10,6 @@ from truetile.ops.moe.plan import Grouping
 from truetile.ops.rope import plan as rope
 from truetile.planning import Plan, ceil_div
 from truetile.tools.explain.call import Question
-from truetile.tools.explain.delta_net import recurrence_fault
 
 _UNDECIDED = "the rule has no ground to prefer it, and `truetile tune` times it"
 _KERNEL_FAULTS: dict[type, str] = {
@@ -86,6 +85,18 @@ def _grouping(problem: Any, plan: Grouping, winner: Grouping, arch: Arch) -> str
     return f"most of its rows would be padding: {mean}"
 
 
+def _recurrence(problem: Any, plan: Recurrence, winner: Recurrence, arch: Arch) -> str | None:
+    if plan.normed < winner.normed:
+        return "the norm would need a launch of its own"
+    if winner.staged and not plan.staged:
+        return "every token would wait for its own loads"
+    if plan.warp_columns < winner.warp_columns:
+        return "with fewer columns in a lane, each query and key is loaded more often"
+    if plan.warp_columns > winner.warp_columns:
+        return "with more columns in a lane, each token takes longer and a sequence fills less of the chip"
+    return None
+
+
 def _attention(
     problem: attention.Problem, plan: attention.AttentionPlan, winner: attention.AttentionPlan, arch: Arch
 ) -> str | None:
@@ -111,6 +122,6 @@ _JUDGES: tuple[tuple[Any, Any], ...] = (
     (rope.Plan, _rope),
     (MatmulPlan | Unpacking, _matmul),
     (Grouping, _grouping),
-    (Recurrence, recurrence_fault),
+    (Recurrence, _recurrence),
     (attention.AttentionPlan, _attention),
 )
