@@ -5,18 +5,18 @@ from pathlib import Path
 
 import pytest
 from processes import output_of, python
+from registered_kernels import kernels_in_source
 
 import truetile
 from truetile.runtime.device import triton_version
-from truetile.tools.check.registration import kernels_in_source
 
 PACKAGE = Path(truetile.__file__).parent
 NEWEST = triton_version() >= (3, 9)
 
 REACHED = """
+from registered_kernels import kernels_reached
 from truetile.arch import lookup
 from truetile.ops.registry import all_cases
-from truetile.tools.check.registration import kernels_reached
 for chip in ("gfx1151", "sm_90"):
     print(*kernels_reached(all_cases().values(), lookup(chip)))
 """

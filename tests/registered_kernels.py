@@ -1,4 +1,4 @@
-"""Which kernels the source holds, and which of them the cases launch. The tests want the two to be equal."""
+"""Which kernels the source holds, and which of them the cases launch."""
 
 import ast
 from collections.abc import Iterable
