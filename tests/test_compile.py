@@ -5,18 +5,18 @@ from pathlib import Path
 
 import pytest
 from processes import output_of, python
+from registered_kernels import kernels_in_source
 
 import truetile
 from truetile.runtime.device import triton_version
-from truetile.tools.check.registration import kernels_in_source
 
 PACKAGE = Path(truetile.__file__).parent
 NEWEST = triton_version() >= (3, 9)
 
 REACHED = """
+from registered_kernels import kernels_reached
 from truetile.arch import lookup
 from truetile.ops.registry import all_cases
-from truetile.tools.check.registration import kernels_reached
 for chip in ("gfx1151", "sm_90"):
     print(*kernels_reached(all_cases().values(), lookup(chip)))
 """
@@ -32,7 +32,7 @@ print(binaries[0].assembly)
 # All of Hopper, whose Gluon kernels nothing else compiles. Elsewhere, each op or the cases nearest to spilling.
 SUBSET = {
     "sm_90": "",
-    "sm_86": "attention/ragged attention/paged-mixed linear/unaligned",
+    "sm_86": "attention/ragged attention/paged-mixed linear/unaligned norm/residual-three",
     "gfx1151": "attention/paged-prefill-256 attention/paged-window embed gate/heads linear/packed_split "
     "moe/one_token_packed norm/residual rope/cache-qk sample/mixed",
     "gfx942": "attention/paged-decode-512 linear/prefill moe/routed norm/residual-three",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from truetile.engine.sampling import Sampling
+from truetile.engine.tally import History, Tally
 from truetile.engine.text import Transcript
 
 NO_SLOT = -1
@@ -20,19 +21,12 @@ class Logprob(NamedTuple):
     top: tuple[tuple[int, float], ...]  # the likeliest tokens at its position, best first
 
 
-class History(NamedTuple):
-    """The tokens before a draw, for its penalties."""
-
-    token_ids: "array[int]"
-    prompt_length: int
-
-
 class Chunk(NamedTuple):
     """A run of one sequence's tokens within a step."""
 
     token_ids: list[int]
     start: int  # the first token's position
-    pages: tuple[int, ...]  # all of the sequence's
+    pages: Sequence[int]  # all of the sequence's
     sampling: Sampling | None  # None unless the next token is to be drawn
     awaits: int | None = None  # the row of the last step that draws this chunk's one token
     history: History | None = None
@@ -70,7 +64,7 @@ class Generation:
     finish_reason: str | None = None  # whoever sets it ends the generation
 
     # These count a step from when it is planned, and not from when it has run.
-    pages: tuple[int, ...] = ()
+    pages: Sequence[int] = ()  # replaced and never changed, since chunks hold it
     cached: int = 0  # tokens that have their keys and values in the cache
     scored: int = 0  # prompt tokens that have their log-probabilities
     ahead: int = 0  # tokens that are drawn and have not reached the host
@@ -78,7 +72,7 @@ class Generation:
     published: int = 0  # pages
 
     _page_keys: list[bytes] = field(default_factory=list)
-    _history: "array[int]" = field(default_factory=lambda: array("i"))
+    _tally: Tally | None = None
 
     @property
     def length(self) -> int:
@@ -93,19 +87,27 @@ class Generation:
     def is_scoring(self) -> bool:
         return self.wants_prompt_logprobs is not None and self.scored < self.prompt_length - 1
 
-    def page_keys(self, pages: int, size: int) -> list[bytes]:
-        """Names its first pages, each by its tokens and, through the key of the page before it, all earlier ones."""
+    def add_pages(self, pages: Sequence[int]) -> None:
+        """They are kept as an array, which fills a row of a page table in one copy."""
+        self.pages = array("i", self.pages) + array("i", pages)
+
+    def page_key(self, page: int, size: int) -> bytes:
+        """Names a full page by its tokens and, through the key of the page before it, all earlier ones."""
         keys = self._page_keys
-        for index in range(len(keys), pages):
+        for index in range(len(keys), page + 1):
             tokens = array("i", self.token_ids[index * size : (index + 1) * size])
             keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
-        return keys[:pages]
+        return keys[page]
+
+    def forget_keys(self, pages: int) -> None:
+        """For when its tokens have changed after so many pages."""
+        del self._page_keys[pages:]
 
     def history(self, draft: Sequence[int] = ()) -> History | None:
         if not self.sampling.penalises:
             return None
-        self._history.extend(self.token_ids[len(self._history) :])
-        return History(self._history + array("i", draft), self.prompt_length)
+        self._tally = self._tally or Tally(self.token_ids[: self.prompt_length])
+        return self._tally.history(self.token_ids, draft)
 
     def accept(self, token: int, logprob: Logprob | None, probe: int | None) -> None:
         reason = "stop" if token in self.stop_tokens else "length" if len(self.token_ids) + 1 == self.limit else None

@@ -1,6 +1,6 @@
 """Which tokens of which sequences run in each step. It touches no tensor."""
 
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
@@ -9,8 +9,8 @@ from typing import NamedTuple
 from truetile.engine.drafts import Drafter, Drafting
 from truetile.engine.flight import Outcome
 from truetile.engine.generation import NO_SLOT, Chunk, Generation, is_decode
+from truetile.engine.limits import Limits
 from truetile.engine.pages import PagedCache
-from truetile.engine.placement import Limits
 from truetile.engine.states import States
 from truetile.planning import ceil_div
 
@@ -54,8 +54,10 @@ class Scheduler:
         self.cache, self.limits = cache, limits
         self.drafting = None if drafter is None else Drafting(drafter, limits.draft_tokens)
         self.states = States(cache.states, cache.page_size, limits.prefix_cache) if cache.states.slots else None
-        self.waiting: deque[Generation] = deque()
+        self.waiting: OrderedDict[Generation, None] = OrderedDict()
         self.running: list[Generation] = []
+        self._ended: deque[Generation] = deque()  # since the last sweep
+        self._short: Generation | None = None  # it found too few pages, and none has been given back since
         self._totals: Counter[str] = Counter()
 
     def counters(self) -> Counters:
@@ -67,11 +69,17 @@ class Scheduler:
         for generation in generations:
             self._totals["prompt_tokens"] += generation.prompt_length
             if generation.finish_reason is None:
-                self.waiting.append(generation)
+                self.waiting[generation] = None
+
+    def cancel(self, generation: Generation) -> None:
+        """End it, and leave its pages to the next sweep. Any thread may call this, even during a step."""
+        if generation.finish_reason is None:
+            generation.finish_reason = "cancelled"
+            self._ended.append(generation)
 
     def next_step(self) -> Step:
         """A chunk for each of the first running generations. Prompts end in order, so decodes come first."""
-        self._retire()
+        self.sweep()
         parts: dict[Generation, list[Chunk]] = {}
         room, rows, preemptions = self.limits.chunk_tokens, self.limits.step_rows, self._totals["preemptions"]
         for index in count():
@@ -109,37 +117,58 @@ class Scheduler:
         if drafts and self.drafting is not None:
             self.drafting.learn(drafts, len(step.parts))
         self._totals["steps"] += 1
-        if any(generation.finish_reason for generation in step.parts):
-            self.sweep()
+        self._ended.extend([generation for generation in step.parts if generation.finish_reason])
+        self.sweep()
 
     def sweep(self) -> None:
-        """Let go of every generation that has ended, whether it runs or waits."""
-        self._retire()
-        self.waiting = deque(generation for generation in self.waiting if generation.finish_reason is None)
+        """Let go of every generation that has ended."""
+        while self._ended:
+            self.remove(self._ended.popleft())
+
+    def remove(self, generation: Generation) -> None:
+        """Let go of a generation, whether it runs, waits or does neither."""
+        self.waiting.pop(generation, None)
+        if generation in self.running:
+            self._publish(generation)
+            self._release(generation)
 
     def preempt(self, generation: Generation) -> None:
         """Take a running generation's pages, and put it first in line."""
         self._release(generation)
-        self.waiting.appendleft(generation)
+        self.waiting[generation] = None
+        self.waiting.move_to_end(generation, last=False)
         self._totals["preemptions"] += 1
+
+    def rewind(self, generation: Generation, length: int) -> None:
+        """Have it go on from its first `length` tokens, as later ones have changed. It need not have been added."""
+        whole = length // self.cache.page_size
+        generation.forget_keys(whole)
+        if generation not in self.running:
+            self.waiting[generation] = None
+        elif self.states is not None and length < generation.cached:  # a state cannot go back, except to a snapshot
+            self.preempt(generation)
+        elif whole < generation.published:  # such pages are never written again
+            self.cache.give_back(generation.pages[whole:])
+            generation.pages, generation.published, self._short = generation.pages[:whole], whole, None
+            generation.cached = whole * self.cache.page_size
+        else:
+            generation.cached = min(generation.cached, length)
 
     def restart(self) -> None:
         """After a step has failed, go on from the tokens that reached the host, with an empty cache."""
-        self.waiting, self.running = deque(dict.fromkeys([*self.running, *self.waiting])), []
+        unfinished = (generation for generation in (*self.running, *self.waiting) if generation.finish_reason is None)
+        self.waiting, self.running = OrderedDict.fromkeys(unfinished), []
         for generation in self.waiting:
             generation.pages, generation.cached, generation.published, generation.ahead = (), 0, 0, 0
             generation.scored = len(generation.prompt_logprobs)
+        self._short = None
         self.cache.clear()
         if self.states is not None:
             self.states.forget()
 
-    def _retire(self) -> None:
-        for generation in [generation for generation in self.running if generation.finish_reason]:
-            self._publish(generation)
-            self._release(generation)
-
     def _release(self, generation: Generation) -> None:
         self.running.remove(generation)
+        self._short = None
         self.cache.give_back(generation.pages)
         if self.states is not None:
             self.states.release(generation)
@@ -147,24 +176,26 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Start the first in line, if there are pages for its tokens and one more for each that runs, and a slot."""
-        while self.waiting and self.waiting[0].finish_reason:
-            self.waiting.popleft()
-        if not self.waiting or self.waiting[0].ahead or len(self.running) >= self.limits.max_batch:
+        generation, size = next(iter(self.waiting), None), self.cache.page_size
+        if generation is None or generation.ahead or len(self.running) >= self.limits.max_batch:
             return False
-        generation, size = self.waiting[0], self.cache.page_size
+        if generation is self._short or (self.states is not None and self.cache.states.free == 0):
+            return False  # without matching a long prompt's pages in every step that it waits
         # A token whose logits are wanted has to run.
         reusable = generation.scored if generation.is_scoring else generation.length - 1
-        keys = generation.page_keys(reusable // size if self.limits.prefix_cache else 0, size)
-        matched = self.cache.share(keys)
-        shared = matched if self.states is None else matched[: self.states.resumable(keys[: len(matched)])]
+        full = reusable // size if self.limits.prefix_cache else 0
+        matched = self.cache.share(generation.page_key(page, size) for page in range(full))
+        shared = matched if self.states is None else matched[: self.states.resumable(generation, len(matched))]
         self.cache.give_back(matched[len(shared) :])
         fits = ceil_div(generation.goal, size) - len(shared) + len(self.running) <= self.cache.free
         if not (fits and (self.states is None or self.states.admit(generation, len(shared), len(matched)))):
             self.cache.give_back(shared)
+            self._short = generation if self.running and not fits else None
             return False
         self.running.append(generation)
-        self.waiting.popleft()
-        generation.pages, generation.cached, generation.published = shared, len(shared) * size, len(shared)
+        del self.waiting[generation]
+        generation.add_pages(shared)
+        generation.cached, generation.published = len(shared) * size, len(shared)
         if generation.reused is None:
             generation.reused = generation.cached
             self._totals["prefix_hit_tokens"] += generation.cached
@@ -182,7 +213,7 @@ class Scheduler:
         if (missing := tokens - len(generation.pages) * self.cache.page_size) > 0:
             if (pages := self.cache.take(missing)) is None:
                 return False
-            generation.pages += pages
+            generation.add_pages(pages)
         return True
 
     def _next_chunk(self, generation: Generation, room: int, rows: int) -> Chunk:
@@ -246,7 +277,6 @@ class Scheduler:
         """Offer its full pages. A later chunk of the same step may read them, as keys are written before attention."""
         full = min(generation.cached, len(generation.token_ids)) // self.cache.page_size
         if self.limits.prefix_cache and full > generation.published:
-            keys = generation.page_keys(full, self.cache.page_size)
             for index in range(generation.published, full):
-                self.cache.publish(generation.pages[index], keys[index])
+                self.cache.publish(generation.pages[index], generation.page_key(index, self.cache.page_size))
             generation.published = full
