@@ -84,6 +84,8 @@ class Page:
                 if script.startswith("truetile serve "):
                     program = _redirected(program, servers.enter_context(_serving(script, folder)))
                     continue
+                earlier_lines = script.rstrip().rpartition("\n")[0]
+                assert "&&" not in earlier_lines, f"{script} has && before its last line, where bash ignores a failure"
                 printed = output_in(folder, "bash", "-euo", "pipefail", "-c", script)
                 assert shown is None or _matches(shown, printed), f"{script} printed:\n{printed}"
             if program:

@@ -101,7 +101,10 @@ def test_links_files_and_flags_exist(path):
 @pytest.mark.examples
 @each_page
 def test_a_page_runs(path, folder):
-    Page(path).run(folder)
+    page = Page(path)
+    if not any(block.runs and block.language != "text" for block in page.blocks):
+        pytest.skip("it has no examples, or marks each as not run")
+    page.run(folder)
 
 
 @pytest.mark.examples
@@ -133,6 +136,7 @@ def _left_out(command):
         (_run, "<!-- not run: slow -->\n```python\n1\n```", "only commands"),
         (_run, "```python\nx = 0\n```\n\n```python\n1 / x\n```", '(?s)page.md", line 6.*ZeroDivisionError'),
         (_run, "```sh\nfalse\ntrue\n```", "failed"),
+        (_run, "```sh\nfalse && true\ntrue\n```", "before its last line"),
         (_run, "<!-- not run: -->\n```sh\ntrue\n```", "REASON"),
         (_run, "```console\n$ echo a b\na ...\n$ echo c\nd\n```", "echo c printed"),
         (_run, "```sh\ntruetile serve MODEL --gone\n```", "--gone"),
