@@ -257,8 +257,10 @@ def _finish(
     row, column = corner(tile, sizes, PLAN)
     total = settle(total)
     if epilogue.bias is not None:
-        pointers = tile_pointers(epilogue.bias, column, 0, PLAN.column_tile, 1, FORM.far)
-        total += tl.load(pointers, (tl.arange(0, PLAN.column_tile) < sizes.columns - column)[:, None]).to(tl.float32)
+        own = tl.arange(0, PLAN.column_tile)
+        pointers = epilogue.bias.base + (tl.cast(column, tl.int64) + own) * epilogue.bias.row_stride
+        bias = tl.load(pointers, own < sizes.columns - column)
+        total += bias.to(tl.float32)[:, None]  # loaded as a column, Triton 3.6 would read it again for every row
     result = activated(total, up_total, epilogue.out.stored.base.dtype.element_ty, FORM)
     if PLAN.store_parts == 1:
         _store(result.T, row, column, epilogue, sizes, FORM)

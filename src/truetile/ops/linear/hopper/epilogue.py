@@ -41,8 +41,9 @@ def finish(
     DTYPE: gl.constexpr = results.out.dtype.element_ty
     total = settle(total)
     if results.bias is not None:
-        own = column + gl.arange(0, COLUMNS, gl.SliceLayout(1, total.type.layout))[:, None]
-        total += gl.load(results.bias + own.to(gl.int64) * results.bias_stride, own < sizes.columns).to(gl.float32)
+        own = column + gl.arange(0, COLUMNS, gl.SliceLayout(1, total.type.layout))
+        bias = gl.load(results.bias + own.to(gl.int64) * results.bias_stride, own < sizes.columns)
+        total += bias.to(gl.float32)[:, None]  # loaded as a column, Triton 3.6 would read it again for every row
     result = gl.convert_layout(activated(total, up_total, DTYPE, FORM), STORED)
     rows = (row + gl.arange(0, result.shape[1], gl.SliceLayout(0, STORED)))[None, :]
     columns = (column + gl.arange(0, COLUMNS, gl.SliceLayout(1, STORED)))[:, None]
