@@ -1,5 +1,6 @@
 """Attention's planner: properties on every chip, each clause of its rules, and AMD's plans run in the interpreter."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -291,6 +292,19 @@ def test_rdna_scores_a_wide_head_in_steps_and_moves_no_bit(size):
     with devices.cpu_as(GFX1151), choosing(lambda op, problem, plan, candidates: replace(plan, head_step=0)):
         assert all(map(same_bits, stepped, run()))
     assert_right(*stepped, sequences, causal=True)
+
+
+@interpreted
+@pytest.mark.parametrize("column", [0, 135])
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_a_head_scored_in_steps_keeps_a_bad_value_from_rows_that_do_not_see_it(column, value):
+    sequences = sequences_of([(4, 20)], "cpu", sizes=(136, 136))
+    with devices.cpu_as(GFX1151):
+        clean, _ = Form("dense").attend(sequences, causal=True)
+        sequences[0].v[18, :, column] = value
+        out, _ = Form("dense").attend(sequences, causal=True)
+    assert same_bits(out[:2], clean[:2])
+    assert out[2:].isnan().all()
 
 
 # AMD's plans, run

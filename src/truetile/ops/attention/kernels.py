@@ -103,7 +103,7 @@ def _sweep(
                 bound = next_bound(start, TRAITS)
         positions = start + tl.arange(0, TILE)
         if PLAN.head_step > 0:
-            scores, v = _score_in_steps(queries, rows.live, keys, item, start, sizes, TRAITS, PLAN)
+            scores, v = _score_in_steps(queries, rows.live, keys, item, start, sizes, TRAITS, PLAN, CAREFUL)
         else:
             if PLAN.pipeline == "descriptors":
                 k, v = k_blocks.load([start, 0]), v_blocks.load([start, 0])
@@ -111,10 +111,10 @@ def _sweep(
                 k, v = _load_tile(keys, item, start, sizes, TRAITS, PLAN)
             k, v = _as_type(k, queries.dtype), _as_type(v, queries.dtype)
             scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
-        if CAREFUL:
-            finite = tl.abs(v.to(tl.float32)) < float("inf")
-            scores = tl.where(tl.min(finite.to(tl.int32), 1)[None, :] > 0, scores, float("nan"))
-            v = tl.where(finite, v, tl.zeros_like(v))
+            if CAREFUL:
+                finite = tl.abs(v.to(tl.float32)) < float("inf")
+                scores = tl.where(tl.min(finite.to(tl.int32), 1)[None, :] > 0, scores, float("nan"))
+                v = tl.where(finite, v, tl.zeros_like(v))
         if TRAITS.explicit:
             scores = _logits(scores, positions, rows, item, extras, sizes, TRAITS)
         if (start < open_begin) | (start + TILE > open_end):
@@ -180,6 +180,7 @@ def _score_in_steps(
     sizes: Sizes,
     TRAITS: tl.constexpr,
     PLAN: tl.constexpr,
+    CAREFUL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile's scores and V, for heads too wide for the registers. The steps form the same chain as one product."""
     WIDTH: tl.constexpr = TRAITS.head_width
@@ -189,6 +190,9 @@ def _score_in_steps(
     q_rows, q_column = queries
     asking &= start < item.end  # always so, but without it Triton 3.6 hoists the queries out of the loop
     k_rows, v_rows, live = _tile_rows(keys, item, start, sizes, TRAITS, PLAN)
+    if CAREFUL:
+        finite = _finite_rows(v_rows, keys.v.column, live, TRAITS.value_size, STEP)
+        live &= finite
     scores = tl.full((PLAN.rows, TRAITS.numerics.key_tile), 0.0, tl.float32)
     for first in tl.static_range(0, WIDTH, STEP):
         on = tl.full((), first, tl.int64)
@@ -198,7 +202,22 @@ def _score_in_steps(
         )
         scores = tl.dot(q, tl.trans(_as_type(k, q.dtype)), scores, input_precision="ieee")
     v = _load_rows(v_rows, keys.v.column, live, TRAITS.value_size, TRAITS.value_width, MODIFIER, EVICTION)
+    if CAREFUL:
+        scores = tl.where(finite[None, :], scores, float("nan"))
     return scores, _as_type(v, q_rows.dtype.element_ty)
+
+
+@triton.jit
+def _finite_rows(
+    pointers: tl.tensor, stride: tl.tensor, live: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """Which rows hold only finite values. Tested whole, a wide tile would not fit in the registers."""
+    spoilt = tl.full((live.shape[0], STEP), 0, tl.int32)
+    for first in tl.range(0, SIZE, STEP, num_stages=1):
+        columns = first + tl.arange(0, STEP)[None, :]
+        part = tl.load(pointers[:, None] + columns.to(tl.int64) * stride, live[:, None] & (columns < SIZE), 0.0)
+        spoilt = tl.where(tl.abs(_as_type(part, tl.float32).to(tl.float32)) < float("inf"), spoilt, 1)
+    return tl.max(spoilt, 1) == 0
 
 
 @triton.jit

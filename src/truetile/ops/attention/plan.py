@@ -133,11 +133,11 @@ def _fits(problem: Problem, plan: AttentionPlan, arch: Arch) -> bool:
 # The portable kernel's widest tile, as (rows, warps, stages), for heads up to each width.
 _TILES = {
     Family.CDNA: {128: (64, 4, 1), 256: (32, 4, 1), 512: (16, 4, 1)},
-    Family.RDNA2: {128: (16, 4, 1), 512: (16, 8, 1)},
+    Family.RDNA2: {128: (16, 4, 1), 256: (16, 8, 1), 512: (16, 16, 1)},
     Family.RDNA: {128: (64, 4, 1), 256: (32, 8, 1), 512: (16, 8, 1)},
     Family.GFX125: {128: (64, 4, 2), 256: (32, 4, 2), 512: (16, 4, 2)},
     Family.AMPERE: {64: (64, 4, 2), 128: (64, 8, 2), 256: (32, 8, 2), 512: (16, 8, 2)},
-    Family.HOPPER: {256: (64, 4, 2), 512: (32, 8, 2)},
+    Family.HOPPER: {256: (64, 4, 2), 512: (16, 8, 2)},
     # Under 64 rows the compiler keeps to mma.sync. Whether tcgen05 gives the same bits has not been measured.
     Family.BLACKWELL: {64: (32, 4, 2), 256: (32, 8, 2), 512: (16, 8, 1)},
 }
@@ -150,7 +150,12 @@ _BESIDE_BIAS = {Family.AMPERE: (16, 8), Family.BLACKWELL: (16, 8)}
 # Triton permutes the depth of a widened fp8 operand for mma.sync and not for wgmma, which starts at 64 rows.
 _HOPPER_FP8_TILE = (32, 4, 2)
 # By the head's width, where a wave's registers cannot hold its queries.
-_HEAD_STEPS = {Family.RDNA2: {128: 64, 256: 64}, Family.RDNA: {256: 64, 512: 128}}
+_HEAD_STEPS = {
+    Family.RDNA2: {128: 64, 256: 64, 512: 64},
+    Family.RDNA: {256: 64, 512: 128},
+    Family.HOPPER: {512: 128},
+    Family.BLACKWELL: {512: 128},
+}
 _FLOAT32_TILE = (16, 4, 1)
 _STREAMING_ROWS = 64
 
@@ -179,7 +184,9 @@ def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> PortablePlan:
     head_step = _HEAD_STEPS.get(arch.family, {}).get(traits.head_width, 0)
     wanted = ceil_power_of_two(ceil_power_of_two(problem.queries) * problem.group)
     rows = min(max(wanted, 16), widest)
-    tile = traits.numerics.key_tile
+    page_aligned = traits.paged and not traits.shifted and traits.copied_keys == traits.numerics.key_tile
+    if arch.family is Family.HOPPER and _crowds_four_warps(traits, rows == widest > 16, page_aligned):
+        warps = 8
     plan = PortablePlan(
         pipeline=pipeline,
         warps=warps,
@@ -187,7 +194,7 @@ def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> PortablePlan:
         rows=rows,
         pack=min(problem.group, rows),
         split=traits.segmented,
-        page_aligned=traits.paged and not traits.shifted and traits.copied_keys == tile,
+        page_aligned=page_aligned,
         head_step=head_step,
         evidence=Evidence.BORROWED if arch.is_amd else Evidence.DEFAULT,
     )
@@ -197,7 +204,7 @@ def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> PortablePlan:
     if head_step:
         reasons.append(f"the queries would spill, so each step reads them again, {head_step} columns at a time")
     if plan.page_aligned:
-        reasons.append(f"a tile of {tile} keys lies within one page")
+        reasons.append(f"a tile of {traits.numerics.key_tile} keys lies within one page")
     if wanted <= min(rows, _STREAMING_ROWS) and arch.stream_hint and pipeline is Pipeline.POINTERS:
         plan = replace(plan, stream_hint=arch.stream_hint)
         reasons.append("one short query tile reads each key once, so keys stream past the cache")
@@ -205,6 +212,14 @@ def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> PortablePlan:
         plan = replace(plan, chiplets=arch.chiplets)
         reasons.append("each chiplet takes one range of the grid, so a head's keys stay in one L2")
     return replace(plan, why="; ".join(reasons))
+
+
+def _crowds_four_warps(traits: Traits, widest: bool, page_aligned: bool) -> bool:
+    """Whether Hopper would spill: each key's own address beside a running total, or a bias beside other extras."""
+    scattered = traits.segmented and traits.paged and not page_aligned
+    if widest:
+        return scattered or ("bias" in traits.extras and len(traits.extras) > 1)
+    return scattered and traits.copied_keys < 8
 
 
 def _remap_pays(problem: Problem, plan: AttentionPlan, arch: Arch) -> bool:
