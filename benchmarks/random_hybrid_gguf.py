@@ -6,27 +6,15 @@ The file has no tokenizer and no prediction head.
 
 import sys
 
-import gguf
-import numpy as np
 from gguf import GGMLQuantizationType as Type
+from random_gguf import POOL_BLOCKS, RandomFile, wider_type
 
 HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, WIDTH = 2048, 16, 2, 256, 512
 KEY_HEADS, VALUE_HEADS, STATE = 16, 32, 128
-rng = np.random.default_rng(0)
-
-
-def block_pool(size: int, offset: int, scales: list[float]) -> np.ndarray:
-    """Random blocks whose fp16 scales are set so that activations stay finite."""
-    blocks = rng.integers(0, 256, (65536, size), dtype=np.uint8)
-    blocks[:, offset : offset + 2 * len(scales)] = np.array(scales, np.float16).view(np.uint8)
-    return blocks
-
-
-POOLS = {Type.Q4_K: block_pool(144, 0, [1e-4, 7.5e-4]), Type.Q6_K: block_pool(210, 208, [1.5e-5])}
 
 
 def write(path: str, layers: int = 40, experts: int = 256, vocabulary: int = 248320) -> None:
-    out, values = gguf.GGUFWriter(path, "qwen35moe"), VALUE_HEADS * STATE
+    values = VALUE_HEADS * STATE
     settings = {
         "block_count": layers,
         "context_length": 262144,
@@ -53,38 +41,31 @@ def write(path: str, layers: int = 40, experts: int = 256, vocabulary: int = 248
         "vocab_size": vocabulary,
         "file_type": 15,
     }
-    for name, value in settings.items():
-        getattr(out, f"add_{name}")(value)
+    file = RandomFile(path, "qwen35moe", settings)
 
     def matrix(name: str, kind: Type, *shape: int) -> None:
-        pool = np.roll(POOLS[kind], rng.integers(65536), 0)
-        blocks = np.resize(pool, (int(np.prod(shape)) // 256, pool.shape[1]))
-        out.add_tensor(f"{name}.weight", blocks.reshape(*shape[:-1], -1), raw_dtype=kind)
-
-    def floats(name: str, mean: float, spread: float, *shape: int) -> None:
-        out.add_tensor(name, rng.normal(mean, spread, shape).astype(np.float32))
+        file.matrix(name, kind, *shape, shift=file.rng.integers(POOL_BLOCKS))
 
     matrix("token_embd", Type.Q4_K, vocabulary, HIDDEN)
     matrix("output", Type.Q6_K, vocabulary, HIDDEN)
-    floats("output_norm.weight", 1, 0, HIDDEN)
+    file.floats("output_norm.weight", 1, 0, HIDDEN)
     for i in range(layers):
-        wider = Type.Q6_K if i < layers // 8 or i >= 7 * layers // 8 or (i - layers // 8) % 3 == 2 else Type.Q4_K
-        blk = f"blk.{i}"
+        blk, wider = f"blk.{i}", wider_type(i, layers)
         for name in ("attn", "post_attention"):
-            floats(f"{blk}.{name}_norm.weight", 1, 0, HIDDEN)
+            file.floats(f"{blk}.{name}_norm.weight", 1, 0, HIDDEN)
         if (i + 1) % 4:
             channels = 2 * KEY_HEADS * STATE + values
             matrix(f"{blk}.attn_qkv", wider, channels, HIDDEN)
             for name, rows in (("attn_gate", values), ("ssm_beta", VALUE_HEADS), ("ssm_alpha", VALUE_HEADS)):
                 matrix(f"{blk}.{name}", Type.Q4_K, rows, HIDDEN)
             matrix(f"{blk}.ssm_out", Type.Q4_K, HIDDEN, values)
-            floats(f"{blk}.ssm_conv1d.weight", 0, 0.5, channels, 4)
-            floats(f"{blk}.ssm_a", -0.1, 0.01, VALUE_HEADS)
-            floats(f"{blk}.ssm_dt.bias", 0, 0.1, VALUE_HEADS)
-            floats(f"{blk}.ssm_norm.weight", 1, 0, STATE)
+            file.floats(f"{blk}.ssm_conv1d.weight", 0, 0.5, channels, 4)
+            file.floats(f"{blk}.ssm_a", -0.1, 0.01, VALUE_HEADS)
+            file.floats(f"{blk}.ssm_dt.bias", 0, 0.1, VALUE_HEADS)
+            file.floats(f"{blk}.ssm_norm.weight", 1, 0, STATE)
         else:
             for name in "qk":
-                floats(f"{blk}.attn_{name}_norm.weight", 1, 0, HEAD_SIZE)
+                file.floats(f"{blk}.attn_{name}_norm.weight", 1, 0, HEAD_SIZE)
             matrix(f"{blk}.attn_q", Type.Q4_K, 2 * HEADS * HEAD_SIZE, HIDDEN)
             matrix(f"{blk}.attn_k", Type.Q4_K, KV_HEADS * HEAD_SIZE, HIDDEN)
             matrix(f"{blk}.attn_v", wider, KV_HEADS * HEAD_SIZE, HIDDEN)
@@ -93,12 +74,9 @@ def write(path: str, layers: int = 40, experts: int = 256, vocabulary: int = 248
             matrix(f"{blk}.ffn_gate_{suffix}", Type.Q4_K, *stack, WIDTH, HIDDEN)
             matrix(f"{blk}.ffn_up_{suffix}", Type.Q4_K, *stack, WIDTH, HIDDEN)
             matrix(f"{blk}.ffn_down_{suffix}", wider, *stack, HIDDEN, WIDTH)
-        floats(f"{blk}.ffn_gate_inp.weight", 0, 0.02, experts, HIDDEN)
-        floats(f"{blk}.ffn_gate_inp_shexp.weight", 0, 0.02, HIDDEN)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+        file.floats(f"{blk}.ffn_gate_inp.weight", 0, 0.02, experts, HIDDEN)
+        file.floats(f"{blk}.ffn_gate_inp_shexp.weight", 0, 0.02, HIDDEN)
+    file.save()
 
 
 if __name__ == "__main__":
