@@ -17,7 +17,7 @@ from truetile.arch import lookup
 from truetile.errors import InputError
 from truetile.planning import Plan, Planner
 from truetile.tools.bench import __main__ as command
-from truetile.tools.bench import report, results, timing
+from truetile.tools.bench import ranking, report, results, timing
 from truetile.tools.bench.contest import Contest
 from truetile.tools.bench.results import OURS, Role, geometric_mean, lowest, ratio
 from truetile.tools.bench.run import run, select
@@ -157,6 +157,7 @@ def test_a_suite_run_in_parts_makes_one_file(tmp_path, capsys):
     assert content["verdicts"][0]["state"] == "met"
     assert content["verdicts"][0]["value"] == min(row["ratio"] for row in content["rows"])
     assert content["runs"][0]["bandwidth"] > 0 and content["runs"][0]["versions"]["torch"] == torch.__version__
+    assert content["runs"][0]["matrix_rate"] > 0
     assert "FAILED missing, on second: ModuleNotFoundError" in capsys.readouterr().out
 
 
@@ -204,18 +205,22 @@ def test_without_a_gpu_it_says_so(tmp_path):
     assert ended.returncode == 2 and ended.stderr.startswith("error: benchmarks need a GPU")
 
 
+def write_results(folder, suites, **limits):
+    machine = {"card": "Card 9", "versions": {"torch": "2"}, "bandwidth": 3e12, "command": "bench it"} | limits
+    for name, rows in suites.items():
+        file = results.ResultFile(folder / f"{name}.json", [row["name"] for row in rows])
+        for row in rows:
+            file.add(row, machine)
+        file.write([lowest("all", 0.9, map(ratio, rows))])
+
+
 def test_the_report_shows_losses_failures_and_the_card(tmp_path):
-    machine = {"card": "Card 9", "versions": {"torch": "2"}, "bandwidth": 3e12, "command": "bench it"}
     suites = {
         "linear": [row_of("won", ours=1.0, peer=2.0), row_of("lost", ours=4.0, peer=2.0, other=None)],
         "dense": [row_of(f"case {i}", ours=40.0, peer=20.0 + i) for i in range(40)],
         "decode": [{"name": "model", "group": "decode", "tokens_a_second": 150, "bytes": 1e10, "late_compiles": 0}],
     }
-    for name, rows in suites.items():
-        file = results.ResultFile(tmp_path / f"{name}.json", [row["name"] for row in rows])
-        for row in rows:
-            file.add(row, machine)
-        file.write([lowest("all", 0.9, map(ratio, rows))])
+    write_results(tmp_path, suites)
     page = tmp_path / "page.md"
     page.write_text(f"The method.\n\n{report.MARK}\nstale")
     report.write_report(tmp_path, page)
@@ -229,3 +234,48 @@ def test_the_report_shows_losses_failures_and_the_card(tmp_path):
     assert "| model | 150 | 1.50 | 0 |" in text and "dense: toys" in plot
     report.write_report(tmp_path, page)
     assert (page.read_text(), (tmp_path / report.PLOT).read_text()) == (text, plot)
+
+
+def test_the_report_shows_whole_models_and_charts_only_real_peers(tmp_path):
+    beside, free = (row_of("8B, tg4", "8B", ours=1e4, **{peer: 2e4}) | {"tokens": 4} for peer in ("llama.cpp", "free"))
+    beside["entries"]["llama.cpp"]["setting"] = "-ub 512"
+    launch = {"name": "matmul", "count": 4, "own_us": 36.0, "gap_us": 4.0, "overlap_us": 8.0}
+    profiled = {"name": "8B, pp8", "group": "8B", "step_us": 80.0, "wall_us": 90.0, "launches": [launch]}
+    suites = {"llama_cpp": [beside], "promise": [free], "profile": [profiled]}
+    write_results(tmp_path, suites, matrix_rate=7e14)
+    (page := tmp_path / "page.md").write_text(report.MARK)
+    assert report.main(["--results", str(tmp_path), "--page", str(page)]) == 0
+    text, plot = page.read_text(), (tmp_path / report.PLOT).read_text()
+    assert "read 3.00 TB/s and multiplied at 700 TFLOP/s" in text
+    assert "| 8B, tg4 | 2.000 | 400 | 200 | -ub 512 |" in text and "Tokens/s of free" in text
+    assert "| matmul | 4 | 40.0 | 50.0% | 9.00 | 1.00 | 2.00 |" in text and "4 launches, and 4.00 us of" in text
+    assert "llama_cpp: 8B" in plot and "promise" not in plot
+    assert "| llama_cpp: 8B, tg4 |" in text and "| promise: 8B, tg4 |" not in text
+
+
+def test_workloads_are_ranked_by_the_time_that_they_lose_to_the_limit(tmp_path, capsys):
+    write_results(tmp_path, {"rope": [row_of("without a matrix rate", ours=900.0, peer=900.0)]})
+    linear = [
+        row_of("near", ours=100.0, peer=80.0) | {"flops": 95e6},
+        row_of("far", ours=50.0, peer=100.0) | {"bytes": 30e6},
+        row_of("broken", ours=None, peer=1.0),
+    ]
+    decode = {"name": "step", "group": "decode", "tokens_a_second": 2.5e4, "bytes": 60e6}
+    write_results(tmp_path, {"linear": linear, "decode": [decode]}, matrix_rate=1e12)
+    assert ranking.main(["--results", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.splitlines()[2:] == [
+        "| linear: far | 50.0 | 40.0 | 20% memory | 2.000 | - |",
+        "| decode: step | 40.0 | 20.0 | 50% memory | - | - |",
+        "| linear: near | 100 | 5.00 | 95% matrix | 0.800 | 20.0 |",
+        "| rope: without a matrix rate | 900 | - | - | 1.000 | - |",
+        "",
+        "missed      0.800 (at least 0.9; 2 of 3) linear: all: lowest",
+        "incomplete      - (at least 0.9; 0 of 1) decode: all: lowest",
+        "1 of 3 targets and aims are met.",
+        "There is no result file for: quantised, moe, paged, dense, ragged, delta_net, llama_cpp, profile, promise.",
+    ]
+    assert ranking.main(["--results", str(tmp_path), "--each", "1"]) == 0
+    printed = capsys.readouterr().out
+    assert "linear: far" in printed and "decode: step" in printed and "linear: near" not in printed
+    for arguments, cause in ((["--each", "0"], "--each must be"), (["--results", str(tmp_path / "x")], "holds no")):
+        assert ranking.main(arguments) == 2 and cause in capsys.readouterr().err

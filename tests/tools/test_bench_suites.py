@@ -107,3 +107,22 @@ def test_a_time_that_falls_as_the_input_grows_is_a_miss():
 
     assert state(lambda each: each.tokens) == "met"
     assert state(lambda each: 1000 if each == rope.Rotation("positions", 2048) else each.tokens) == "missed"
+
+
+def aims_of(suite, peers, times):
+    """The aims' states and values, where each peer takes 1 us and `times` gives ours."""
+    rows = {}
+    for each in suite.workloads:
+        entries = {name: {"role": Role.PEER, "us": 1.0} for name in peers(each)}
+        entries[OURS] = {"role": Role.OURS, "us": times(each)}
+        rows[each.name] = {"entries": entries, "bytes": 1e6, "run": {"bandwidth": 2e12}}
+    return [(each["state"], each["value"]) for each in suite.verdicts(rows) if each["target"].startswith("aim")]
+
+
+def test_each_aim_is_about_its_own_workloads():
+    found = aims_of(paged.SUITE, lambda each: paged.FLASHINFER, lambda each: 9 if each is paged.SKEWED else 1 / 1.05)
+    assert found == [("missed", 1.05), ("met", 1.05)]
+    found = aims_of(dense.SUITE, lambda each: each.peers, lambda each: 0.8 if each.group == "head 64" else 1 / 1.08)
+    assert found == [("missed", 1.08), ("met", 1.25), ("missed", 1.08)]
+    found = aims_of(quantised.SUITE, lambda each: [quantised._INT4], lambda each: 0.625 if each.rows == 1 else 9)
+    assert found == [("met", 1.6), ("missed", 0.8)]

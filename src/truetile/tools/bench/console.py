@@ -1,9 +1,11 @@
 """What the harness prints."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from truetile.tools.bench.results import OURS, Role, Row, Verdict, microseconds, named, ratio
+from truetile.tools.bench.results import OURS, Role, Row, Verdict, microseconds, named, ratio, tokens_a_second
 
+LAUNCH_COLUMNS = ("Launch", "Count", "Total, us", "Share", "Own, us each", "Gap, us each", "Overlap, us each")
 _BEST_FEW = 4
 
 
@@ -12,7 +14,51 @@ def figure(value: float | None) -> str:
     return "-" if value is None else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
+def fine_figure(ratio: float | None) -> str:
+    """With a third decimal, so that a near miss is not rounded up to its target."""
+    return "-" if ratio is None else f"{ratio:.3f}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """In Markdown."""
+    lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def limits_of(run: Mapping[str, Any]) -> str:
+    rate = f" and multiplied at {run['matrix_rate'] / 1e12:.0f} TFLOP/s" if "matrix_rate" in run else ""
+    return f"read {run['bandwidth'] / 1e12:.2f} TB/s{rate}"
+
+
+def step_line(row: Row) -> str:
+    launches, gaps = (sum(each[key] for each in row["launches"]) for key in ("count", "gap_us"))
+    return (
+        f"{row['name']}: a step takes {figure(row['step_us'])} us in {launches:.0f} launches, and {figure(gaps)} us of "
+        f"that are gaps. Without the profiler it takes {figure(row['wall_us'])} us by the wall clock."
+    )
+
+
+def launch_cells(row: Row) -> list[tuple[str, ...]]:
+    """A profile's lines, under `LAUNCH_COLUMNS`."""
+    lines = []
+    for launch in row["launches"]:
+        total = launch["own_us"] + launch["gap_us"]
+        each = (figure(launch[key] / launch["count"]) for key in ("own_us", "gap_us", "overlap_us"))
+        lines.append((launch["name"], f"{launch['count']:.3g}", figure(total), f"{total / row['step_us']:.1%}", *each))
+    return lines
+
+
 def row_lines(row: Row) -> list[str]:
+    if "launches" in row:
+        cells = [LAUNCH_COLUMNS, *launch_cells(row)]
+        widths = [len(title) + 2 for title in LAUNCH_COLUMNS[1:]]
+        return [step_line(row), *("".join(map(str.rjust, rest, widths)) + f"  {name}" for name, *rest in cells)]
+    if "tokens" in row:
+        (peer,) = named(row, Role.PEER)
+        speeds = ", ".join(f"{name} {figure(tokens_a_second(row, name))}" for name in (OURS, peer))
+        return [
+            f"{figure(ratio(row)):>5}x {row['name']}: {speeds} tokens/s ({row['entries'][peer].get('setting', '-')})"
+        ]
     if "entries" not in row:
         facts = {key: value for key, value in row.items() if key not in ("name", "group")}
         return [f"{row['name']}: " + ", ".join(f"{key} {value}" for key, value in facts.items())]
@@ -48,6 +94,6 @@ def trouble_lines(rows: Iterable[Row]) -> list[str]:
 
 
 def verdict_line(verdict: Verdict) -> str:
-    value = "-" if verdict["value"] is None else f"{verdict['value']:.3f}"
+    value = fine_figure(verdict["value"])
     counts = f"{verdict['workloads']} of {verdict['of']}"
     return f"{verdict['state']:<10} {value:>6} (at least {verdict['bound']}; {counts}) {verdict['target']}"

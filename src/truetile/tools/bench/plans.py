@@ -1,7 +1,7 @@
 """Which plans a contender of ours runs under, and running it under another."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -36,7 +36,7 @@ def choices_of(contender: Contender) -> list[Choice]:
         choices[op, problem] = Choice(op, problem, default, tuple(candidates))
         return default
 
-    with choosing(note), _without_launches():
+    with choosing(note), without_launches():
         contender.prepare()(CHECKED)
     return list(choices.values())
 
@@ -68,10 +68,11 @@ def _forced(contender: Contender, title: str, choice: Choice, plan: Plan) -> Con
 
 
 @contextmanager
-def _without_launches() -> Iterator[None]:
+def without_launches(note: Callable[[Any], None] = lambda kernel: None) -> Iterator[None]:
+    """`note` gets each kernel that would have been launched."""
     from truetile.runtime.launch import diverted
 
-    token = diverted.set(lambda kernel, arguments, options: None)
+    token = diverted.set(lambda kernel, arguments, options: note(kernel))
     try:
         yield
     finally:

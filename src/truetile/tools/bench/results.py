@@ -1,7 +1,7 @@
 """Result files, ratios and verdicts.
 
-A file holds `runs` (card, versions, command, bandwidth), `verdicts` and `rows`. A row names its run, and has an entry
-for each contender with its `role` and either its median `us` or its `failure`.
+A file holds `runs` (card, versions, command, bandwidth, matrix rate), `verdicts` and `rows`. A row names its run, and
+has an entry for each contender with its `role` and either its median `us` or its `failure`.
 """
 
 import json
@@ -15,6 +15,7 @@ from truetile.errors import InputError
 
 Row = dict[str, Any]
 Verdict = dict[str, Any]
+Results = Mapping[str, Any]  # what a file holds
 
 OURS = "ours"
 
@@ -36,6 +37,12 @@ def microseconds(row: Row | None, name: str = OURS) -> float | None:
     return (row or {}).get("entries", {}).get(name, {}).get("us")
 
 
+def tokens_a_second(row: Row, name: str) -> float | None:
+    """Of a row that counts a whole model's `tokens`."""
+    time = microseconds(row, name)
+    return time and 1e6 * row["tokens"] / time
+
+
 def named(row: Row | None, role: Role) -> list[str]:
     return [name for name, entry in (row or {}).get("entries", {}).items() if entry["role"] == role]
 
@@ -50,6 +57,15 @@ def ratio(row: Row | None, against: Collection[str] | None = None, ours: str = O
     if own is None or not known or (against is not None and len(known) < len(times)):
         return None
     return min(known) / own
+
+
+def by_group(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """The rows that have a ratio."""
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        if row["ratio"] is not None:
+            groups.setdefault(row["group"], []).append(row)
+    return groups
 
 
 def lowest(target: str, bound: float, values: Iterable[float | None]) -> Verdict:
@@ -85,10 +101,18 @@ def read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not a result file ({one_line(error)}): move it away") from None
 
 
-class ResultFile:
-    """A suite's results. New rows replace those of the same name, so a suite can be run in parts."""
+def read_all(folder: Path, suites: Iterable[str], sweep: bool = False) -> dict[str, Results]:
+    """Of the suites that have a file."""
+    return {suite: read(path) for suite in suites if (path := path_of(folder, suite, sweep)).exists()}
 
-    def __init__(self, path: Path, names: Sequence[str]) -> None:
+
+class ResultFile:
+    """A suite's results. New rows replace those of the same name, so a suite can be run in parts.
+
+    It keeps the rows of `names` in that order, or without them every row in the order that it came.
+    """
+
+    def __init__(self, path: Path, names: Sequence[str] | None) -> None:
         self.path, self.names = path, names
         old = read(path) if path.exists() else {"runs": [], "rows": []}
         self.rows = {row["name"]: row | {"run": old["runs"][row["run"]]} for row in old["rows"]}
@@ -98,7 +122,7 @@ class ResultFile:
         self.rows[row["name"]] = row | {"ratio": value and round(value, 4), "run": run}
 
     def write(self, verdicts: Sequence[Verdict]) -> None:
-        rows = [self.rows[name] for name in self.names if name in self.rows]
+        rows = [self.rows[name] for name in self.names or self.rows if name in self.rows]
         runs: list[Any] = []
         for row in rows:
             if row["run"] not in runs:

@@ -14,7 +14,7 @@ from truetile.errors import InputError
 from truetile.tools.bench import console
 from truetile.tools.bench.results import ResultFile, Role, Row, path_of
 from truetile.tools.bench.suites import Suite
-from truetile.tools.bench.workers import Workers
+from truetile.tools.bench.workers import PATIENCE_SECONDS, Workers
 from truetile.tools.bench.workload import Workload
 
 _MOST_JOBS = 16
@@ -43,6 +43,7 @@ def run(
     seconds: float = math.inf,
     jobs: int | None = None,
     device: str = "cuda:0",
+    patience: float = PATIENCE_SECONDS,
 ) -> bool:
     """Run the suites, and return whether every result of ours was right. Call it before anything touches the GPU."""
     started = time.monotonic()
@@ -55,7 +56,7 @@ def run(
         print(f"[{time.monotonic() - started:.0f} s] {text}", flush=True)
 
     count = 1 if compile_only else max(min(jobs, len({workload.kin for workload in workloads})), 1)
-    with closing(Workers(workloads, torch.device(device), count)) as workers:
+    with closing(Workers(workloads, torch.device(device), count, patience)) as workers:
         arch = workers.query("arch")
         if device != "cpu":
             from truetile.tools.bench.ahead import compile_ahead
@@ -66,7 +67,7 @@ def run(
             return True
         workers.query("arch", everyone=True)
         machine = workers.query("machine") | {"command": command, "date": datetime.date.today().isoformat()}
-        say(f"{machine['card']} reads {machine['bandwidth'] / 1e12:.2f} TB/s")
+        say(f"{machine['card']}: {console.limits_of(machine)}")
         summary, right = [], True
         for name, suite in suites.items():
             indices, file = [i for i, item in enumerate(chosen) if item[0] == name], files[name]
@@ -93,7 +94,7 @@ def _result_files(suites: Mapping[str, Suite], out: Path, sweep: bool) -> dict[s
     except OSError as error:
         raise InputError(f"--out {out} cannot be made a folder: {error.strerror}") from None
     return {
-        name: ResultFile(path_of(out, name, sweep), [workload.name for workload in suite.workloads])
+        name: ResultFile(path_of(out, name, sweep), [each.name for each in suite.workloads] if suite.whole else None)
         for name, suite in suites.items()
     }
 

@@ -1,4 +1,4 @@
-"""Replays graphs in turn, each from a cold L2, and measures the card's memory bandwidth the same way."""
+"""Replays graphs in turn, each from a cold L2, and measures the card's limits the same way."""
 
 import statistics
 import time
@@ -96,16 +96,27 @@ def memory_bandwidth(device: torch.device, rows: int = 248_320) -> float:
     reads: list[tuple[int, Call]] = [(data.nbytes, lambda copy: [data.view(torch.float32).sum()])]
     for depth in (2048, 4096):
         weight = data[: rows * depth].view(rows, depth)
-        reads.append((weight.nbytes, partial(_times_first_row, weight)))
+        reads.append((weight.nbytes, partial(_times_own_rows, weight, 1)))
+    return _best_rate(reads, device)
+
+
+def matrix_rate(device: torch.device, side: int = 8192) -> float:
+    """Flops a second of the faster of two large square products in bf16."""
+    squares = [torch.empty(n, n, dtype=torch.bfloat16, device=device).normal_() for n in (side // 2, side)]
+    return _best_rate([(2 * len(each) ** 3, partial(_times_own_rows, each, len(each))) for each in squares], device)
+
+
+def _best_rate(works: Sequence[tuple[int, Call]], device: torch.device) -> float:
+    """Each call comes with the amount that it gets through."""
     recorder = Recorder(device)
-    for _, read in reads:
-        read(0)
-    times = interleaved([recorder.record(read, 2)[0] for _, read in reads], 9, device)
-    return max(2 * size / seconds for (size, _), seconds in zip(reads, times, strict=True))
+    for _, call in works:
+        call(0)
+    times = interleaved([recorder.record(call, 2)[0] for _, call in works], 9, device)
+    return max(2 * amount / seconds for (amount, _), seconds in zip(works, times, strict=True))
 
 
-def _times_first_row(weight: torch.Tensor, copy: int) -> Outputs:
-    return [torch.nn.functional.linear(weight[:1], weight)]
+def _times_own_rows(weight: torch.Tensor, rows: int, copy: int) -> Outputs:
+    return [torch.nn.functional.linear(weight[:rows], weight)]
 
 
 @cache

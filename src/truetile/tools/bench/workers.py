@@ -27,6 +27,7 @@ from truetile.tools.bench.workload import Order, Workload
 # Forked children need not import torch again. The parent never touches the GPU, or they could not.
 FORK = multiprocessing.get_context("fork")
 
+PATIENCE_SECONDS = 60  # a process that is silent for this long has hung
 _STRIKES = 2  # a contender that ends this many processes is dropped from the suite
 
 
@@ -46,7 +47,9 @@ class _Worker:
 class Workers:
     """Runs workloads, which it knows by their index."""
 
-    def __init__(self, workloads: Sequence[Workload], device: torch.device, count: int, patience: float = 60) -> None:
+    def __init__(
+        self, workloads: Sequence[Workload], device: torch.device, count: int, patience: float = PATIENCE_SECONDS
+    ) -> None:
         self.workloads, self.device, self.patience = workloads, device, patience
         self.alive: list[_Worker] = []
         for _ in range(count):
@@ -196,8 +199,9 @@ def _machine(device: torch.device) -> dict[str, Any]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     bandwidth = timing.memory_bandwidth(device) if on_gpu else timing.memory_bandwidth(device, rows=64)
+    matrix_rate = timing.matrix_rate(device) if on_gpu else timing.matrix_rate(device, side=64)
     card = torch.cuda.get_device_name(device) if on_gpu else "CPU"
-    return {"card": card, "versions": versions, "bandwidth": round(bandwidth)}
+    return {"card": card, "versions": versions, "bandwidth": round(bandwidth), "matrix_rate": round(matrix_rate)}
 
 
 _QUESTIONS = {"arch": arch_of, "machine": _machine}

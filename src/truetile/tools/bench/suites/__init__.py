@@ -11,12 +11,15 @@ if TYPE_CHECKING:
     from truetile.tools.bench.workload import Workload
 
 NAMES = ("rope", "linear", "quantised", "moe", "paged", "dense", "ragged", "delta_net", "decode")
+MODEL_NAMES = ("llama_cpp", "profile", "promise")  # in `models`: their workloads follow from the models that are given
+COMPETING_NAMES = (*NAMES, "llama_cpp")  # the other suites hold our kernels up to no peer and no limit
 
 
 @dataclass(frozen=True)
 class Suite:
     workloads: Sequence["Workload"]
     verdicts: Callable[[Mapping[str, Row]], list[Verdict]]  # gets the rows that exist, by name
+    whole: bool = True  # these are all its workloads, so a result file's row of another name is stale
 
 
 def load(name: str) -> Suite:

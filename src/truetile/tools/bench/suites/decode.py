@@ -13,6 +13,7 @@ from truetile.models.config import ModelConfig
 from truetile.models.shapes import named_shape
 from truetile.models.weights import parameter_count
 from truetile.runtime.compiling import watching_compiles
+from truetile.tools.bench.limits import share_of_bandwidth
 from truetile.tools.bench.results import Row, Verdict, lowest
 from truetile.tools.bench.suites import Suite
 from truetile.tools.bench.workload import Order, Workload
@@ -78,9 +79,8 @@ WORKLOADS = [Decode("Qwen3-8B", named_shape("qwen3-8b"))]
 
 def verdicts(rows: Mapping[str, Row]) -> list[Verdict]:
     timed = [row for row in rows.values() if "failure" not in row]
-    shares = [row["tokens_a_second"] * row["bytes"] / row["run"]["bandwidth"] for row in timed]
     return [
-        lowest("share of memory bandwidth", 0.7, shares),
+        lowest("share of memory bandwidth", 0.7, map(share_of_bandwidth, timed)),
         lowest("1 if no kernel compiled after loading", 1.0, [float(row["late_compiles"] == 0) for row in timed]),
     ]
 

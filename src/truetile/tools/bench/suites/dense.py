@@ -90,6 +90,8 @@ def verdicts(rows: Mapping[str, Row]) -> list[Verdict]:
         target = f"{workloads[0].group} against the faster peer"
         ratios = [ratio(rows.get(workload.name), workload.peers) for workload in workloads]
         found += [geometric_mean(target, 0.9 if workloads is SAMPLE else 1.05, ratios), lowest(target, 0.9, ratios)]
+        if workloads is not SAMPLE:
+            found.append(geometric_mean(f"aim, {target}", 1.1, ratios))
     return found
 
 

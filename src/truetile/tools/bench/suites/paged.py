@@ -151,6 +151,7 @@ def verdicts(rows: Mapping[str, Row]) -> list[Verdict]:
     def ratios(workloads: list[Paged], against: Any = FLASHINFER) -> list[float | None]:
         return [ratio(rows.get(workload.name), against) for workload in workloads]
 
+    unskewed = ratios([*UNIFORM, *PREFILLS, MIXED])
     return [
         geometric_mean("uniform decodes and verify against FlashInfer", 1.0, ratios(UNIFORM)),
         lowest("uniform decodes and verify against FlashInfer", 0.9, ratios(UNIFORM)),
@@ -158,6 +159,8 @@ def verdicts(rows: Mapping[str, Row]) -> list[Verdict]:
         lowest("mixed against FlashInfer", 1.3, ratios([MIXED])),
         lowest("skewed against FlashInfer", 3.0, ratios([SKEWED])),
         lowest("every case against vLLM's default", 1.0, ratios(WORKLOADS, ["vLLM"])),
+        geometric_mean("aim, all but the skewed case against FlashInfer", 1.1, unskewed),
+        lowest("aim, all but the skewed case against FlashInfer", 1.0, unskewed),
     ]
 
 

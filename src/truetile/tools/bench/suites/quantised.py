@@ -10,7 +10,8 @@ import truetile
 from truetile.formats.packed import Packed
 from truetile.formats.synthetic import random_weight
 from truetile.tools.bench.contest import Contest
-from truetile.tools.bench.results import OURS, Role, Row, Verdict, geometric_mean, lowest, microseconds, ratio
+from truetile.tools.bench.limits import share_of_bandwidth
+from truetile.tools.bench.results import OURS, Role, Row, Verdict, geometric_mean, lowest, ratio
 from truetile.tools.bench.suites import Suite
 from truetile.tools.bench.suites.linear import ROWS, SHAPES
 from truetile.tools.bench.workload import CHECKED, Call, Check, Contender, Inputs, Outputs, spread
@@ -120,24 +121,21 @@ def verdicts(rows: Mapping[str, Row]) -> list[Verdict]:
     def at(count: int) -> Iterator[Row | None]:
         return (rows.get(workload.name) for workload in WORKLOADS if workload.rows == count)
 
-    def share_of_bandwidth(row: Row | None) -> float | None:
-        if row is None or (time := microseconds(row)) is None:
-            return None
-        return row["bytes"] / (time * 1e-6) / row["run"]["bandwidth"]
-
     both = (_CUBLAS, _INT4)
     targets = ((1, both, 1.25), (16, both, 1.8), (64, both[:1], 1.2), (512, both[:1], 0.8), (4096, both[:1], 0.8))
-    heads = (rows.get(Quantised(*max(SHAPES), count).name) for count in (1, 16))
+    heads = [share_of_bandwidth(rows.get(Quantised(*max(SHAPES), count).name)) for count in (1, 16)]
     return [
         *(
             geometric_mean(f"{count} rows, against {' and '.join(peers)}", bound, (ratio(r, peers) for r in at(count)))
             for count, peers, bound in targets
         ),
-        lowest("the head at 1 and 16 rows, as a share of memory bandwidth", 0.7, map(share_of_bandwidth, heads)),
+        lowest("the head at 1 and 16 rows, as a share of memory bandwidth", 0.7, heads),
         *(  # at most 15% longer
             geometric_mean(f"{count} rows, Q4_K against MLX", 0.87, (ratio(r, [OURS], "Q4_K") for r in at(count)))
             for count in ROWS
         ),
+        geometric_mean(f"aim, 1 row against {_INT4}", 1.5, (ratio(row, [_INT4]) for row in at(1))),
+        lowest("aim, the head at 1 row as a share of memory bandwidth", 0.85, heads[:1]),
     ]
 
 
