@@ -153,7 +153,11 @@ def _sweep(
         # The matrix unit scores this tile, and then weighs the last one's values while the warps exponentiate.
         nth, start = first_tile + tile, item.begin + tile * TILE
         _take_turn(channels, nth, PLAN, GROUP)
-        scoring = _start_scores(queries, channels.k, nth, TILE)
+        if TRAITS.segmented and WIDTH > 128 and not PLAN.held_queries:
+            # The shift gives 0. Triton 3.9 would compute constant blocks' descriptors before the loop, and spill them.
+            scoring = _start_scores(_query_blocks(channels.q[GROUP], nth >> 31), channels.k, nth, TILE)
+        else:
+            scoring = _start_scores(queries, channels.k, nth, TILE)
         weighing = _start_values(channels, rounded, values, nth - 1)
         _end_turn(channels, nth, PLAN, GROUP)
         scores = warpgroup_mma_wait(1, (scoring,))
@@ -204,13 +208,18 @@ def _end_turn(channels: Channels, nth: gl.tensor, PLAN: gl.constexpr, GROUP: gl.
 def _take_queries(ring: Ring, nth_item: gl.tensor, TRAITS: gl.constexpr, PLAN: gl.constexpr) -> gl.tuple:
     """The blocks of an item's queries. Held in registers, they free their buffer at once."""
     wait(ring.full, nth_item)
-    blocks = [ring.slots.index(block) for block in (0, 1, 2)[: ring.slots.shape[0]]]
+    blocks = _query_blocks(ring, 0)
     if PLAN.held_queries:
         OPERAND: gl.constexpr = gl.DotOperandLayout(0, _accumulator(TRAITS.numerics.key_tile), 2)
         blocks = [block.load(OPERAND) for block in blocks]
         fence_async_shared()
         signal(ring.free, nth_item)
     return blocks
+
+
+@gluon.jit
+def _query_blocks(ring: Ring, first: gl.tensor) -> gl.tuple:
+    return [ring.slots.index(first + block) for block in (0, 1, 2)[: ring.slots.shape[0]]]
 
 
 @gluon.jit
