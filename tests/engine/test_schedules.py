@@ -2,10 +2,13 @@
 
 import os
 import random
+import sys
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, partial
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from tiny_models import HYBRID_MOE, PREDICTING, random_tokens, with_graphs, write_tiny_model
@@ -305,6 +308,52 @@ def test_a_request_that_ends_in_an_interrupted_step_gets_its_update(load, monkey
         engine.step()
     assert [update.request for update in engine.step()] == [first, second] and not engine.busy
     assert_no_page_is_lost(engine)
+
+
+class Interrupt(BaseException):
+    pass
+
+
+def interrupted(work, due):
+    """Raises where Python handles a signal, on entering a function or after a built-in, once `due(name)` says so."""
+    folder = str(Path(truetile.__file__).parent / "engine")
+
+    def watch(frame, event, argument):
+        code = frame.f_code
+        if event in ("call", "c_return") and code.co_filename.startswith(folder) and due(code.co_qualname):
+            raise Interrupt
+
+    sys.setprofile(watch)
+    try:
+        return work()
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.parametrize("within", ["Generation.accept", "Transcript.push", "_count", "Scheduler._release"])
+def test_an_interrupt_in_the_hosts_own_work_changes_no_reply(folder, load, within):
+    engine = load(cache_tokens=80, draft=folder, draft_tokens=2)
+    drafter, loop, draw = engine._scheduler.drafting.drafter, engine._loop, random.Random(0)
+    loop.runs_ahead = drafter._loop.runs_ahead = True
+    drafter.cost, chances, updates = -1.0, iter(range(6)), defaultdict(list)
+
+    def due(name):
+        return name == within and draw.random() < 0.4 and next(chances, None) is not None
+
+    loop.step = partial(interrupted, loop.step, due)
+    prompts, options = [random_tokens(12, seed) for seed in range(3)], {"max_tokens": 12, "logprobs": 0}
+    requests = [engine.submit(prompt, SAMPLINGS[4], **options) for prompt in prompts]
+    for _ in range(200):
+        with suppress(Interrupt):
+            for update in engine.step():
+                updates[update.request].append(update)
+    assert not engine.busy and next(chances, None) != 0
+    for request, whole in zip(requests, load().generate(prompts, **options, **asdict(SAMPLINGS[4])), strict=True):
+        scores = pytest.approx([each.logprob for each in whole.logprobs], abs=1e-4)
+        assert summary(updates[request]) == ((whole.token_ids, whole.text, whole.finish_reason), scores)
+    assert_no_page_is_lost(engine)
+    assert drafter.propose({}) == {} == drafter._twins
+    assert drafter._loop.runner.cache.free == drafter._loop.runner.cache.pages
 
 
 def test_a_draft_model_needs_the_same_vocabulary(load, tmp_path):

@@ -50,11 +50,20 @@ class DraftModel:
         self._twins: dict[Generation, _Twin] = {}
 
     def propose(self, wanted: Mapping[Generation, int]) -> Mapping[Generation, list[int]]:
+        try:
+            return self._propose(wanted)
+        except BaseException:  # a twin may be half rewound, or await a token that no longer follows
+            self._loop.restart()
+            self._loop.scheduler.waiting.clear()
+            self._twins.clear()
+            raise
+
+    def _propose(self, wanted: Mapping[Generation, int]) -> Mapping[Generation, list[int]]:
         scheduler, context = self._loop.scheduler, self._loop.runner.context
         wanted = {each: count for each, count in wanted.items() if len(each.token_ids) + count <= context}
         for each in [each for each in self._twins if each not in wanted]:
             scheduler.remove(self._twins[each])
-            if not each.pages:  # it has ended, or was preempted
+            if each.finish_reason or not each.pages:  # or it was preempted
                 del self._twins[each]
         drafting = [self._resume(each, count) for each, count in wanted.items()]
         while any(len(twin.token_ids) < twin.limit for twin in drafting):

@@ -61,7 +61,7 @@ class Generation:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     probes: list[int] = field(default_factory=list)  # of each new token's logits, while the runner has a probe
     reused: int | None = None  # how many prompt tokens were cached when it first ran
-    finish_reason: str | None = None  # whoever sets it ends the generation
+    finish_reason: str | None = None  # set within a step, or by `Scheduler.cancel`, so that a sweep follows
 
     # These count a step from when it is planned, and not from when it has run.
     pages: Sequence[int] = ()  # replaced and never changed, since chunks hold it
@@ -113,10 +113,19 @@ class Generation:
         reason = "stop" if token in self.stop_tokens else "length" if len(self.token_ids) + 1 == self.limit else None
         piece, stopped = self.transcript.push(token, reason is not None) if self.transcript else ("", False)
         self.token_ids.append(token)
-        self.pieces.append(piece)
         if logprob is not None:
             self.logprobs.append(logprob)
         if probe is not None:
             self.probes.append(probe)
+        self.pieces += [piece]  # the token counts from here on, and no call follows in which an interrupt could land
         if stopped or reason:
             self.finish_reason = "stop" if stopped else reason
+
+    def recover(self) -> None:
+        """After a step has failed at any point: keep the tokens that have their text, and nothing that is cached."""
+        count = len(self.pieces)
+        del self.token_ids[self.prompt_length + count :], self.logprobs[count:], self.probes[count:]
+        self.pages, self.cached, self.published, self.ahead = (), 0, 0, 0
+        self.scored, self._tally = len(self.prompt_logprobs), None
+        if self.transcript is not None:
+            self.transcript.replay(self.token_ids[self.prompt_length :])

@@ -28,9 +28,13 @@ class Loop:
             self.scheduler.settle(step, flight.land())
             return step.parts
         except BaseException:  # pages may be counted as written that are not
-            self._ahead = None
-            self.scheduler.restart()
+            self.restart()
             raise
+
+    def restart(self) -> None:
+        """Drop any step in flight, and empty the cache."""
+        self._ahead = None
+        self.scheduler.restart()
 
     def _launch(self, last: Flight | None) -> tuple[Step, Flight] | None:
         step = self.scheduler.next_step()

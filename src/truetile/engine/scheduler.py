@@ -134,9 +134,9 @@ class Scheduler:
 
     def preempt(self, generation: Generation) -> None:
         """Take a running generation's pages, and put it first in line."""
-        self._release(generation)
-        self.waiting[generation] = None
+        self.waiting[generation] = None  # first, so that `restart` finds it at any moment
         self.waiting.move_to_end(generation, last=False)
+        self._release(generation)
         self._totals["preemptions"] += 1
 
     def rewind(self, generation: Generation, length: int) -> None:
@@ -156,12 +156,11 @@ class Scheduler:
 
     def restart(self) -> None:
         """After a step has failed, go on from the tokens that reached the host, with an empty cache."""
-        unfinished = (generation for generation in (*self.running, *self.waiting) if generation.finish_reason is None)
-        self.waiting, self.running = OrderedDict.fromkeys(unfinished), []
-        for generation in self.waiting:
-            generation.pages, generation.cached, generation.published, generation.ahead = (), 0, 0, 0
-            generation.scored = len(generation.prompt_logprobs)
-        self._short = None
+        known = dict.fromkeys([*self.running, *self.waiting])
+        for generation in known:
+            generation.recover()
+        self.waiting = OrderedDict.fromkeys(generation for generation in known if generation.finish_reason is None)
+        self.running, self._short = [], None
         self.cache.clear()
         if self.states is not None:
             self.states.forget()

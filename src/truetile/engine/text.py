@@ -9,9 +9,16 @@ class Transcript:
     """Its pieces join to the decoded tokens, cut where the first stop string starts."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], continuing: bool = False) -> None:
-        self._stream, self._stops = TextStream(tokenizer, continuing), tuple(stops)
+        self._tokenizer, self._stops, self._continuing = tokenizer, tuple(stops), continuing
         self._longest = max(map(len, stops), default=0)
+        self.replay(())
+
+    def replay(self, tokens: Sequence[int]) -> None:
+        """Be as after pushing just these tokens."""
+        self._stream = TextStream(self._tokenizer, self._continuing)
         self._held = ""  # it may be the start of a stop string
+        for token in tokens:
+            self.push(token, last=False)
 
     def push(self, token: int, last: bool) -> tuple[str, bool]:
         """The text that this token settles, and whether it completes a stop string."""
