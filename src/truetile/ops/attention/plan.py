@@ -154,7 +154,7 @@ _HEAD_STEPS = {
     Family.RDNA2: {128: 64, 256: 64, 512: 64},
     Family.RDNA: {256: 64, 512: 128},
     Family.HOPPER: {512: 128},
-    Family.BLACKWELL: {512: 128},
+    Family.BLACKWELL: {512: 256},
 }
 _FLOAT32_TILE = (16, 4, 1)
 _STREAMING_ROWS = 64
