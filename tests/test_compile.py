@@ -38,15 +38,7 @@ SUBSET = {
     "gfx942": "attention/paged-decode-512 linear/prefill moe/routed norm/residual-three",
 }
 # The faults that docs/check.md lists as open.
-OPEN = {
-    "sm_90": {
-        "attention/dense-every-extra",
-        "attention/paged-window-odd-pages",
-        "attention/paged-decode-256",
-        "attention/paged-prefill-256",
-        "attention/paged-prefill-512",
-    }
-}
+OPEN = {"sm_90": {"attention/dense-every-extra", "attention/paged-decode-256", "attention/paged-prefill-256"}}
 
 
 def test_every_kernel_is_reached_by_a_case():
