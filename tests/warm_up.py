@@ -10,8 +10,9 @@ import triton.compiler
 
 from truetile.arch import lookup
 from truetile.checkpoints.source import silent
+from truetile.engine.limits import Limits
 from truetile.engine.loading import build_runner
-from truetile.engine.placement import Budget, Limits
+from truetile.engine.placement import Budget
 from truetile.models.shapes import named_shape
 from truetile.models.weights import build_weights
 from truetile.runtime.compiling import targeting
@@ -24,6 +25,9 @@ class Idle:
 
     def __init__(self, source, **options):
         compiled.append(self)
+
+    def __getitem__(self, grid):
+        return self.run
 
     def launch_metadata(self, *arguments):
         return None
