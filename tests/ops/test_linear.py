@@ -170,6 +170,12 @@ def test_gate_times_up_is_rounded_and_not_truncated(anywhere):
     assert truetile.gate_up(x, x * 28, x * 1.0078125).item() == 16 * 1.765625
 
 
+def test_a_bias_with_offsets_past_32_bits(device):
+    bias = torch.empty(2**31 + 1, dtype=BF16, device=device)[:: 2**30].copy_(torch.tensor([1, 2, 3]))
+    ones = torch.ones(3, 3, dtype=BF16, device=device)
+    assert truetile.linear(ones, ones, bias).tolist() == [[4, 5, 6]] * 3
+
+
 @pytest.mark.parametrize("far", ["x", "x_depth", "weight", "weight_depth", "residual", "out"])
 def test_offsets_past_32_bits(far, device):
     tensors = {name: torch.ones(3, 3, dtype=BF16, device=device) for name in ("x", "weight", "residual", "out")}

@@ -177,7 +177,7 @@ def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> N
     form = Form(
         activation,
         ragged=depth % plan.depth_tile != 0 or depth == 0,
-        far=has_far_strides(x, bias, residual, out),
+        far=has_far_strides(x, residual, out),
         paired=problem.paired,
         segment_depth=problem.segment_depth,
         up_segment_depth=problem.up_segment_depth,
