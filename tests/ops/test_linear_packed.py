@@ -11,7 +11,7 @@ from truetile.numerics import packed_segment_depth
 from truetile.ops.case import TOLERANCE, Draw, Trial, relative_error, same_bits
 from truetile.ops.linear import launcher, plan
 from truetile.ops.linear.api import side_by_side
-from truetile.ops.linear.tiles import Scheduled, Streamed, Unpacking
+from truetile.ops.linear.tiles import Scheduled, Streamed, StreamedApart, Unpacking
 from truetile.ops.registry import under_each_plan
 from truetile.planning import choosing
 from truetile.runtime.compiling import compiling_ahead
@@ -191,6 +191,19 @@ def test_a_gluon_pair_gives_the_bytes_of_separate_launches(kind, rows, columns, 
     with forcing(lambda each: isinstance(each, kind)):
         assert same_bits(truetile.gate_up(x, gate, up, activation="relu2"), expected)
     assert same_bits(truetile.gate_up(x, gate, up, activation="relu2"), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 29])
+@pytest.mark.parametrize("names", [("Q4_K", "Q4_K"), ("Q4_K", "Q6_K"), ("MLX4_G64", "MLX4_G64")])
+def test_a_pair_has_the_same_bits_apart_and_together(names, rows, device, hopper, poisoned):
+    x = Draw(device).normal(rows, 1792, dtype=BF16)
+    gate, up = (matrix(name, 12_304, 1792, device, seed=seed) for seed, name in enumerate(names))
+    with forcing(lambda each: type(each) is Streamed):
+        expected = truetile.gate_up(x, gate, up)
+    assert expected.isfinite().all()
+    with forcing(lambda each: type(each) is StreamedApart):
+        assert all(same_bits(truetile.gate_up(x, gate, up), expected) for _ in range(20))
 
 
 @pytest.mark.gpu

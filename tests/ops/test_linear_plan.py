@@ -8,7 +8,7 @@ import pytest
 from truetile.arch import CHIPS, Family, lookup
 from truetile.numerics import packed_segment_depth
 from truetile.ops.linear.plan import candidates, rule
-from truetile.ops.linear.tiles import SCRATCH_BYTES, Problem, Scheduled, Streamed, Unpacking
+from truetile.ops.linear.tiles import SCRATCH_BYTES, Problem, Scheduled, Streamed, StreamedApart, Unpacking
 from truetile.planning import Evidence
 
 
@@ -124,6 +124,15 @@ def test_a_narrow_packed_matrix_splits_at_few_rows_and_not_at_many(chip):
     assert few.split and isinstance(few, Streamed) == (chip == "sm_90")
     assert isinstance(many, Scheduled if chip == "sm_90" else Unpacking)
     assert isinstance(rule(packed(4096, 4096, 4096), lookup(chip)), Unpacking)
+
+
+def test_a_pair_runs_apart_only_where_that_spreads_it_more_evenly():
+    pairs = (replace(packed(1, columns, 4096), paired=True) for columns in (12_288, 2 * 132 * 64))
+    assert [type(rule(pair, lookup("sm_90"))) for pair in pairs] == [StreamedApart, Streamed]
+
+
+def test_a_dear_format_splits_on_hopper_where_folded_programs_would_be_alone_on_their_units():
+    assert rule(packed(128, 4096, 12_288), lookup("sm_90")).split
 
 
 def test_segments_are_pinned():

@@ -6,7 +6,8 @@ from truetile.engine.sampling import expect_integer
 from truetile.errors import InputError
 from truetile.planning import ceil_power_of_two
 
-_GRAPHED_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)  # beyond these, the device is slower than the launching
+# On a slow host, launching even 2,048 tokens of an 8B model takes over twice as long as an H100 takes to run them.
+_GRAPHED_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
 _SCORED_ROWS = 256  # how many prompt tokens get their log-probabilities in one step
 LEAST_SLOTS = 2  # a sequence's own, and the snapshot that it starts from
 

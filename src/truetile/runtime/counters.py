@@ -37,16 +37,19 @@ def counter(device: torch.device, count: int = 1) -> torch.Tensor:
     """At least `count` int32 at zero, for the next launch on the current stream."""
     if device.type != "cuda" or count > _FOR_A_STREAM:
         return _cleared(device, count)
-    with torch.cuda.device(device):
-        capturing, stream = torch.cuda.is_current_stream_capturing(), torch.cuda.current_stream(device)
+    current = torch.cuda.current_device()
+    if device.index not in (None, current):
+        with torch.cuda.device(device):
+            return counter(device, count)
     supply = _supplies.get(device)
-    if capturing:
+    if torch.cuda.is_current_stream_capturing():
         return _cleared(device, count) if supply is None else supply.take(count)
     if supply is None:
         supply = _supplies.setdefault(device, _Supply(lasting([0], device, _COUNTERS)))
-    if stream.cuda_stream not in supply.of_stream:
-        supply.of_stream[stream.cuda_stream] = supply.take(_FOR_A_STREAM)
-    return supply.of_stream[stream.cuda_stream]
+    stream = torch._C._cuda_getCurrentRawStream(current)  # as Triton does: a Stream object is slow to make
+    if stream not in supply.of_stream:
+        supply.of_stream[stream] = supply.take(_FOR_A_STREAM)
+    return supply.of_stream[stream]
 
 
 def start_afresh() -> None:

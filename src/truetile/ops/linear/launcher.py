@@ -1,6 +1,6 @@
 """Turns tensors into launches of the matmul kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -35,6 +35,10 @@ class Form:
     up_segment_depth: int = 0
     segments: int = 1  # the programs that share a tile
     packed: bool = False
+
+    @property
+    def unpaired(self) -> "Form":
+        return replace(self, paired=False)
 
 
 class _Call(NamedTuple):
@@ -148,7 +152,7 @@ def _run_gluon(arch: Arch, call: _Call, problem: Problem, plan: Scheduled | Stre
         partials = _partials(x.device, tiles, problem, plan)
         launch(
             matmul_streamed,
-            tiles * segments,
+            tiles * (2 if plan.apart else segments),
             x.device,
             arch,
             plan,
@@ -163,7 +167,7 @@ def _run_gluon(arch: Arch, call: _Call, problem: Problem, plan: Scheduled | Stre
 
 
 def _partials(device: torch.device, tiles: int, problem: Problem, plan: MatmulPlan) -> Partials | None:
-    if not plan.split:
+    if not (plan.split or (isinstance(plan, Streamed) and plan.apart)):
         return None
     size = tiles * problem.segments * problem.weights * plan.row_tile * plan.column_tile
     return Partials(unwritten((size,), torch.float32, device), fresh(counter, device, tiles))

@@ -5,10 +5,10 @@ A warp decodes 16 columns of its own, straight into the matrix instruction's ope
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from truetile.arch import Arch, Family
-from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Problem, Scheduled, Streamed
+from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Problem, Scheduled, Streamed, StreamedApart
 from truetile.planning import ceil_div
 
 _ANY = float("inf")
@@ -59,7 +59,18 @@ SCHEDULED = tuple(
 
 
 def streamed(problem: Problem, arch: Arch) -> Iterator[Streamed]:
-    """The default first. Four slabs ahead in each of 500 programs is about all that L2 keeps until it is read."""
+    """The default first. A pair's halves run apart if that leaves the busiest compute unit less to decode."""
+    plans = list(_streamed_together(problem, arch))
+    if problem.paired and problem.segment_depth == problem.up_segment_depth == 0:
+        stacked = replace(problem, paired=False, columns=2 * problem.columns)
+        apart = StreamedApart(**asdict(next(_streamed_together(stacked, arch))))
+        alone, together = (ceil_div(plan.programs(problem), arch.compute_units) for plan in (apart, plans[0]))
+        plans.insert(0 if alone < 2 * together and problem.rows <= 32 else 1, apart)
+    yield from plans
+
+
+def _streamed_together(problem: Problem, arch: Arch) -> Iterator[Streamed]:
+    """Four slabs ahead in each of 500 programs is about all that L2 keeps until it is read."""
     rows, ahead = min(max(problem.rows, 8), 64), 4 // problem.weights
     base = Streamed(
         row_tile=rows,

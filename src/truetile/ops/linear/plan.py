@@ -142,7 +142,7 @@ def _packed_rule(problem: Problem, arch: Arch) -> Plan:
     if problem.rows >= _UNPACKS_FROM_ROWS and (unpacked := _unpackings(problem)):
         return replace(unpacked[0], why="with so many rows, decoding the weights once costs less than once a row tile")
     folded, split = tiles_for(problem, arch), _split_tiles(problem, arch)
-    if split and (problem.rows <= FEW_ROWS or not _mostly_fills(folded[0], problem, arch)):
+    if split and (problem.rows <= FEW_ROWS or _leaves_idle(folded[0], problem, arch)):
         plan = pick_tile(split, problem, arch)
         return replace(plan, why=f"{problem.segments} segments side by side fill the chip better; {plan.why}")
     return pick_tile(folded, problem, arch)
@@ -150,6 +150,13 @@ def _packed_rule(problem: Problem, arch: Arch) -> Plan:
 
 def _mostly_fills(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
     return plan.programs(problem) >= 0.7 * arch.compute_units
+
+
+def _leaves_idle(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
+    """On Hopper, a program that is alone on its unit has nothing to multiply while it decodes a dear format."""
+    if _has_table(problem, arch) and not problem.cheap:
+        return plan.programs(problem) < 2 * arch.compute_units
+    return not _mostly_fills(plan, problem, arch)
 
 
 def _suits_gluon(problem: Problem, arch: Arch) -> bool:

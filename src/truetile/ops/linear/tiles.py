@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from truetile.arch import KIB, Arch, Family
 from truetile.planning import Plan, ceil_div, ceil_power_of_two
@@ -116,10 +117,23 @@ class Streamed(MatmulPlan):
     lookahead: int  # how many slabs ahead the weights are asked into L2
     registers: int  # the most for a thread, which sets how many programs share a compute unit
     overlaps: bool = True  # a step's second slab is decoded while its first multiplies, which takes 32 more registers
+    apart: ClassVar[bool] = False
 
     def shared_bytes(self, problem: Problem, arch: Arch) -> int:
-        step = 2 // problem.weights * self.row_tile * self.depth_tile * problem.element_bytes
+        slabs = 1 if problem.paired and not self.apart else 2
+        step = slabs * self.row_tile * self.depth_tile * problem.element_bytes
         return max(self.stages * step, self.row_tile * self.column_tile * problem.out_bytes) + _BARRIER_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamedApart(Streamed):
+    """For a pair without segments: the gate and the up half of a tile have a program each."""
+
+    apart: ClassVar[bool] = True
+    halves: int = 2  # as a field, it also tells this plan from a plain one in a tuning table
+
+    def programs(self, problem: Problem) -> int:
+        return self.halves * self.tiles(problem)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,8 @@ from truetile.tools.explain.delta_net import DeltaNet
 from truetile.tools.explain.formats import DENSE
 
 # The engine's defaults, whose own home needs torch. On a GPU, a short prefill is padded so that it can replay a graph.
-MAX_BATCH, CHUNK_TOKENS, GRAPHED_TOKENS = 64, 2048, (16, 32, 64, 128, 192, 256, 384, 512)
+MAX_BATCH, CHUNK_TOKENS = 64, 2048
+GRAPHED_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
 
 _MLP = ("gate", "up", "down")
 

@@ -5,7 +5,7 @@ from typing import Any
 from truetile.arch import Arch
 from truetile.ops.attention import plan as attention
 from truetile.ops.delta_net.plan import Recurrence
-from truetile.ops.linear.tiles import MatmulPlan, Scheduled, Streamed, Unpacking
+from truetile.ops.linear.tiles import MatmulPlan, Scheduled, Streamed, StreamedApart, Unpacking
 from truetile.ops.moe.plan import Grouping
 from truetile.ops.rope import plan as rope
 from truetile.planning import Plan, ceil_div
@@ -16,6 +16,7 @@ _KERNEL_FAULTS: dict[type, str] = {
     MatmulPlan: "waits for each product before it decodes more weights",
     Scheduled: "needs many rows and a full chip",
     Streamed: "is for few rows",
+    StreamedApart: "is for few rows",
 }
 
 
@@ -23,6 +24,8 @@ def kernel_of(plan: Plan) -> str | None:
     """Which of the matmul's kernels a plan is for."""
     if not isinstance(plan, MatmulPlan | Unpacking):
         return None
+    if isinstance(plan, Streamed):
+        return "streamed"
     return "portable" if type(plan) is MatmulPlan else type(plan).__name__.lower()
 
 
@@ -65,6 +68,8 @@ def _matmul(problem: Any, plan: Plan, winner: Plan, arch: Arch) -> str | None:
     launched = f"{programs:,} x {plan.warps} waves against {winners:,} x {winner.warps}"
     if kernel_of(plan) != kernel_of(winner):
         return f"the {kernel_of(plan)} kernel {_KERNEL_FAULTS.get(type(plan), 'does not suit')}"
+    if type(plan) is not type(winner):
+        return f"a pair's halves run apart only if that leaves the busiest unit less to decode: {launched}"
     if plan.split != winner.split:
         cost = "a split writes partial sums" if plan.split else "folding the segments leaves less to run at once"
         return f"{cost}: {launched}"

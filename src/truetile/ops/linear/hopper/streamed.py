@@ -47,11 +47,12 @@ def matmul_streamed(
     FORM: gl.constexpr,
     PLAN: gl.constexpr,
 ) -> None:
-    """A program owns one segment of one tile, and the last of a tile's to end finishes it.
+    """A program owns one segment of one tile, or one half of a pair's, and the last of a tile's to end finishes it.
 
     Without a pair, `up` repeats `weight`.
     """
-    tile, segment = gl.program_id(0) // FORM.segments, gl.program_id(0) % FORM.segments
+    SHARERS: gl.constexpr = 2 if PLAN.apart else FORM.segments
+    tile, segment = gl.program_id(0) // SHARERS, gl.program_id(0) % SHARERS
     down = gl.cdiv(rows, PLAN.row_tile)
     row, column = tile % down * PLAN.row_tile, tile // down * PLAN.column_tile
     begin, end = gl.to_tensor(0), depth // _SLAB
@@ -59,32 +60,60 @@ def matmul_streamed(
         begin = segment * (FORM.segment_depth // _SLAB)
         end = gl.minimum(begin + FORM.segment_depth // _SLAB, end)
     span = (column, columns, begin, end)
-    _ask_ahead(weight, up, span, begin, PLAN.lookahead, DECODER, UP_DECODER, FORM, PLAN)
-    await_inputs()
-    picked = row + gl.arange(0, PLAN.row_tile, _input_rows_layout(PLAN.warps))
-    total, up_total = _stream(x, gl.where(picked < rows, picked, -1), weight, up, span, DECODER, UP_DECODER, FORM, PLAN)
+    if PLAN.apart:
+        HALF: gl.constexpr = FORM.unpaired
+        if segment == 0:
+            total, up_total = _sum(x, row, rows, weight, weight, span, DECODER, DECODER, HALF, PLAN)
+        else:
+            total, up_total = _sum(x, row, rows, up, up, span, UP_DECODER, UP_DECODER, HALF, PLAN)
+    else:
+        total, up_total = _sum(x, row, rows, weight, up, span, DECODER, UP_DECODER, FORM, PLAN)
     results = Results(out, out_stride, residual, residual_stride, bias, bias_stride)
     sizes = Sizes(rows, rows, columns, depth)
-    if PLAN.split:
-        WEIGHTS: gl.constexpr = 2 if FORM.paired else 1
+    if PLAN.split or PLAN.apart:
+        WEIGHTS: gl.constexpr = 2 if FORM.paired and not PLAN.apart else 1  # of one program
         BLOCK: gl.constexpr = PLAN.column_tile * PLAN.row_tile
         # A thread holds its rows in pairs. The pairs that are only padding cost no traffic.
         own = gl.arange(0, PLAN.row_tile, gl.SliceLayout(0, total.type.layout))[None, :]
         across = gl.arange(0, PLAN.column_tile, gl.SliceLayout(1, total.type.layout))[:, None]
         live, within = own // 2 * 2 < rows - row, own // 2 * (2 * PLAN.column_tile) + 2 * across + own % 2
-        places = partials.sums + tile.to(gl.int64) * (FORM.segments * WEIGHTS * BLOCK) + within
+        places = partials.sums + tile.to(gl.int64) * (SHARERS * WEIGHTS * BLOCK) + within
         gl.store(places + segment * (WEIGHTS * BLOCK), total, live)
-        if FORM.paired:
+        if WEIGHTS == 2:
             gl.store(places + segment * (WEIGHTS * BLOCK) + BLOCK, up_total, live)
         barrier()  # one thread arrives for all
-        if gl.atomic_add(partials.arrivals + tile, 1, sem="acq_rel", scope="gpu") == FORM.segments - 1:
-            total = _fold_all(places, live, WEIGHTS * BLOCK, FORM)
-            if FORM.paired:
-                up_total = _fold_all(places + BLOCK, live, WEIGHTS * BLOCK, FORM)
+        if gl.atomic_add(partials.arrivals + tile, 1, sem="acq_rel", scope="gpu") == SHARERS - 1:
+            if PLAN.apart:
+                total = gl.load(places, live, 0.0, cache_modifier=".cg")
+                up_total = gl.load(places + BLOCK, live, 0.0, cache_modifier=".cg")
+            else:
+                total = _fold_all(places, live, WEIGHTS * BLOCK, FORM)
+                if FORM.paired:
+                    up_total = _fold_all(places + BLOCK, live, WEIGHTS * BLOCK, FORM)
             gl.store(partials.arrivals + tile, 0)
             finish(total, up_total, row, column, results, sizes, FORM)
     else:
         finish(total, up_total, row, column, results, sizes, FORM)
+
+
+@gluon.jit
+def _sum(
+    x: Strided,
+    row: gl.tensor,
+    rows: gl.tensor,
+    weight: gl.tuple,
+    up: gl.tuple,
+    span: gl.tuple,
+    DECODER: gl.constexpr,
+    UP_DECODER: gl.constexpr,
+    FORM: gl.constexpr,
+    PLAN: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """The totals of the tile from `row`, whose first weights are asked for while the kernel before this one ends."""
+    _ask_ahead(weight, up, span, span[2], PLAN.lookahead, DECODER, UP_DECODER, FORM, PLAN)
+    await_inputs()
+    picked = row + gl.arange(0, PLAN.row_tile, _input_rows_layout(PLAN.warps))
+    return _stream(x, gl.where(picked < rows, picked, -1), weight, up, span, DECODER, UP_DECODER, FORM, PLAN)
 
 
 @gluon.jit
