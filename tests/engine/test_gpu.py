@@ -3,6 +3,8 @@
 import gc
 import json
 import time
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from truetile import numerics
 from truetile.engine.api import Engine, load_random
 from truetile.engine.limits import Limits
 from truetile.models.config import describe
-from truetile.models.shapes import named_shape
+from truetile.models.shapes import named_shape, random_weights
 from truetile.models.weights import parameter_count
 from truetile.tools.verify.report import verify
 
@@ -40,7 +42,13 @@ def wide(device):
     return timed_load(lambda: load_random(named_shape("qwen3-8b", num_hidden_layers=2), device=device, **LIMITS))
 
 
-@pytest.fixture(params=["real", "wide"])
+@pytest.fixture(scope="module")
+def packed(device):
+    config, mixed = named_shape("qwen3-8b", num_hidden_layers=4), partial(random_weights, quantisation="Q4_K_M")
+    return timed_load(lambda: load_random(replace(config, packed=True), make_weights=mixed, device=device, **LIMITS))
+
+
+@pytest.fixture(params=["real", "wide", "packed"])
 def engine(request):
     return request.getfixturevalue(request.param)
 
@@ -101,6 +109,11 @@ def test_logits_are_the_same_bits_every_way(engine):
     ways = {
         "whole": ([LENGTH], {}),
         "whole, among 31": ([LENGTH], {"company": 31}),
+        "chunks of 2,048": (chunk_ends(LENGTH, 2048), {}),
+        "chunks of 2,048, eager": (chunk_ends(LENGTH, 2048), {"eager": True}),
+        "chunks of 900": (chunk_ends(LENGTH, 900), {}),
+        "chunks of 100": (chunk_ends(LENGTH, 100), {}),
+        "chunks of 50": (chunk_ends(LENGTH, 50), {}),
         "chunks of 512": (chunk_ends(LENGTH, 512), {}),
         "chunks of 512, among 31": (chunk_ends(LENGTH, 512), {"company": 31}),
         "chunks of 150, among 4": (chunk_ends(LENGTH, 150), {"company": 4}),
