@@ -43,6 +43,13 @@ def test_a_planted_fault_fails(verify):
     assert status == 1 and re.match(r"FAILED: [1-9]\d* of 12 replies differ.*not compared with float32", line)
 
 
+def test_differences_are_counted_by_way(folder, capsys):
+    cli.run(["verify", str(folder), "--device", "cpu", "--plant-fault", "--comparisons=12", "--reference-tokens=0"])
+    out, err = capsys.readouterr()
+    counts = dict(re.findall(r"(\w+) (\d+)", err.partition("differences by way:")[2]))
+    assert counts.keys() <= set(WAYS) and out.startswith(f"FAILED: {sum(map(int, counts.values()))} of 12")
+
+
 def test_a_hybrid_passes_with_drafts_of_both_outcomes_and_fails_when_its_state_is_disturbed(verify, tmp_path):
     hybrid = write_tiny_model(tmp_path, **HYBRID_MOE | PREDICTING)
     flags = ("--comparisons", "12", "--chunk-tokens", "32")

@@ -1,6 +1,7 @@
 """`truetile verify`."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -59,6 +60,8 @@ def verify(
         )
     for difference in found.findings.differences[:_DIFFERENCES_SHOWN]:
         print(difference, file=sys.stderr)
+    if ways := Counter(difference.partition(",")[0] for difference in found.findings.differences):
+        print("differences by way:", ", ".join(f"{way} {count}" for way, count in ways.items()), file=sys.stderr)
     print(found)
     if not found.passed:
         raise Exit(1)
