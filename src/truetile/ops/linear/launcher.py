@@ -152,7 +152,7 @@ def _run_gluon(arch: Arch, call: _Call, problem: Problem, plan: Scheduled | Stre
         partials = _partials(x.device, tiles, problem, plan)
         launch(
             matmul_streamed,
-            tiles * (2 if plan.apart else segments),
+            tiles * plan.sharers(problem),
             x.device,
             arch,
             plan,
@@ -167,7 +167,7 @@ def _run_gluon(arch: Arch, call: _Call, problem: Problem, plan: Scheduled | Stre
 
 
 def _partials(device: torch.device, tiles: int, problem: Problem, plan: MatmulPlan) -> Partials | None:
-    if not (plan.split or (isinstance(plan, Streamed) and plan.apart)):
+    if plan.sharers(problem) == 1:
         return None
     size = tiles * problem.segments * problem.weights * plan.row_tile * plan.column_tile
     return Partials(unwritten((size,), torch.float32, device), fresh(counter, device, tiles))
@@ -185,7 +185,7 @@ def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> N
         paired=problem.paired,
         segment_depth=problem.segment_depth,
         up_segment_depth=problem.up_segment_depth,
-        segments=problem.segments if plan.split else 1,
+        segments=plan.sharers(problem),
         packed=problem.packed,
     )
     programs = tiles * form.segments

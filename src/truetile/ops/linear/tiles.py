@@ -75,8 +75,12 @@ class MatmulPlan(Plan):
     def tiles(self, problem: Problem) -> int:
         return ceil_div(problem.rows, self.row_tile) * ceil_div(problem.columns, self.column_tile)
 
+    def sharers(self, problem: Problem) -> int:
+        """How many programs share a tile."""
+        return problem.segments if self.split else 1
+
     def programs(self, problem: Problem) -> int:
-        return self.tiles(problem) * (problem.segments if self.split else 1)
+        return self.tiles(problem) * self.sharers(problem)
 
     def totals(self, problem: Problem) -> int:
         """How many accumulators a program holds."""
@@ -132,8 +136,8 @@ class StreamedApart(Streamed):
     apart: ClassVar[bool] = True
     halves: int = 2  # as a field, it also tells this plan from a plain one in a tuning table
 
-    def programs(self, problem: Problem) -> int:
-        return self.halves * self.tiles(problem)
+    def sharers(self, problem: Problem) -> int:
+        return self.halves
 
 
 @dataclass(frozen=True, kw_only=True)

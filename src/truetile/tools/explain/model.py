@@ -10,6 +10,7 @@ from truetile.arch import Arch
 from truetile.checkpoints.folder import read_json
 from truetile.checkpoints.locate import locate, open_located
 from truetile.checkpoints.source import Progress, silent
+from truetile.engine.limits import Limits
 from truetile.models.config import ModelConfig, describe
 from truetile.models.parts import Part, Present, all_fields
 from truetile.numerics import attention_numerics, packed_segment_depth
@@ -18,9 +19,8 @@ from truetile.tools.explain.calls import Attention, Embed, Gate, Linear, Moe, No
 from truetile.tools.explain.delta_net import DeltaNet
 from truetile.tools.explain.formats import DENSE
 
-# The engine's defaults, whose own home needs torch. On a GPU, a short prefill is padded so that it can replay a graph.
-MAX_BATCH, CHUNK_TOKENS = 64, 2048
-GRAPHED_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
+# The engine's defaults. On a GPU, a short prefill is padded so that it can replay a graph.
+MAX_BATCH, CHUNK_TOKENS, GRAPHED_TOKENS = Limits.max_batch, Limits.chunk_tokens, Limits().graphed_tokens
 
 _MLP = ("gate", "up", "down")
 
