@@ -28,7 +28,7 @@ def kernels_reached(cases: Iterable[Case], arch: Arch) -> set[str]:
 
 
 def kernels_in_source(package: Path) -> set[str]:
-    """The dotted names of a package's kernels: the jit functions that it launches, or that call `await_inputs`."""
+    """The dotted names of a package's kernels: the jit functions that it launches, or that wait and have no caller."""
     trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in package.rglob("*.py")}
     launched = {_last_name(call.args[0]) for tree in trees.values() for call in _calls(tree, "launch") if call.args}
     return {
@@ -37,7 +37,7 @@ def kernels_in_source(package: Path) -> set[str]:
         for function in ast.walk(tree)
         if isinstance(function, ast.FunctionDef)
         and any("jit" in ast.unparse(decorator) for decorator in function.decorator_list)
-        and (function.name in launched or _calls(function, "await_inputs"))
+        and (function.name in launched or (_calls(function, "await_inputs") and not _calls(tree, function.name)))
     }
 
 

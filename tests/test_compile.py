@@ -49,7 +49,8 @@ def test_every_kernel_is_reached_by_a_case():
 
 def test_a_kernel_is_found_by_its_launch_or_by_its_wait(tmp_path):
     (tmp_path / "one.py").write_text(
-        "@triton.jit\ndef waits(): await_inputs()\n@gluon.jit()\ndef runs(): helps()\n@triton.jit\ndef helps(): pass"
+        "@triton.jit\ndef waits(): await_inputs()\n@gluon.jit()\ndef runs(): helps()\n"
+        "@triton.jit\ndef helps(): await_inputs()"
     )
     (tmp_path / "two.py").write_text("def runs(): launch(one.runs, 1)")
     assert kernels_in_source(tmp_path) == {f"{tmp_path.name}.one.waits", f"{tmp_path.name}.one.runs"}
