@@ -17,6 +17,7 @@ from truetile.runtime import launch as launching
 from truetile.runtime.compiling import Binary
 from truetile.tools.check import run, site
 from truetile.tools.check.assembly import disagreements, faults
+from truetile.tools.check.barriers import abandons_barrier
 from truetile.tools.check.controls import controls_for, doubling
 from truetile.tools.check.gates import Gate, run_gates
 from truetile.tools.check.guards import Guard
@@ -135,6 +136,22 @@ def test_the_wait_is_sought_along_paths_and_not_down_the_page(body, waits):
 )
 def test_a_wgmma_on_registers_must_end_before_its_loop_repeats(body, in_flight):
     assert leaves_operands_in_flight(".entry kernel()\n" + body.replace("|", "\n")) == in_flight
+
+
+@pytest.mark.parametrize(
+    ("rest", "abandoned"),
+    [
+        ("", True),
+        ("%2 = ttg.memdesc_index %turns[%c0]|ttng.inval_barrier %2", False),
+        ("ttg.warp_specialize(%full, %turns)|default {|}|partition0(%arg0, %arg1)", False),
+        ("ttg.warp_specialize(%full)|default {|ttng.wait_barrier %1, %c0|}|partition0(%arg0)", False),
+        ("ttg.warp_specialize(%full)|default {|}|partition0(%turns) {|ttng.wait_barrier %1, %c0", True),
+        ("ttng.wait_barrier %1, %c0|ttg.warp_specialize(%turns_0)|default {|}|partition0(%arg0)", True),
+    ],
+)
+def test_a_barrier_must_keep_its_memory(rest, abandoned):
+    made = "%turns = ttg.local_alloc|%1 = ttg.memdesc_index %turns[%c0]|ttng.init_barrier %1, 1 : !ttg.memdesc|"
+    assert abandons_barrier((made + rest).replace("|", "\n")) == abandoned
 
 
 @pytest.fixture

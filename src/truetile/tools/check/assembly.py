@@ -10,6 +10,7 @@ import triton
 
 from truetile.arch import Arch, Family
 from truetile.runtime.compiling import Binary
+from truetile.tools.check.barriers import abandons_barrier
 from truetile.tools.check.loops import spills_in_main_loop
 from truetile.tools.check.waits import leaves_operands_in_flight, waits_first
 
@@ -57,6 +58,8 @@ def faults(binary: Binary, arch: Arch) -> Iterator[str]:
         yield "can touch global memory before griddepcontrol.wait: call await_inputs() first"
     if arch.family is Family.HOPPER and leaves_operands_in_flight(binary.assembly):
         yield "repeats a loop while a wgmma still reads its registers: wait for it within the step"
+    if not arch.is_amd and abandons_barrier(binary.compiled.asm["ttgir"]):
+        yield "leaves an mbarrier in memory that may be reused: invalidate it, or make it only if it is used"
     if expected := _EXPECTED.get(arch.family):
         used = sorted(set(_MATRIX.findall(binary.assembly)))
         yield from (f"uses the unexpected matrix instruction {one}" for one in used if not re.fullmatch(expected, one))

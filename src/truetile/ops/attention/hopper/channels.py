@@ -35,7 +35,7 @@ class Channels(NamedTuple):
     k: Ring
     v: Ring
     v_loaded: Any  # full, but not yet scrubbed
-    turns: Any  # one barrier for each warpgroup
+    turns: Any  # one barrier for each warpgroup, if they take turns
 
 
 @gluon.constexpr_function
@@ -92,7 +92,9 @@ def allocate(DTYPE: gl.constexpr, TRAITS: gl.constexpr, PLAN: gl.constexpr) -> C
     values = _tiles(DTYPE, PLAN.stages, 1, TILE, TRAITS.copied_value, GROUPS)
     items = Ring(_words(), _barriers(_ITEMS_AHEAD, 1), _barriers(_ITEMS_AHEAD, GROUPS + 1 + scrubs(TRAITS)))
     loaded = _barriers(PLAN.stages, 1) if scrubs(TRAITS) else values.full
-    return Channels(items, _words(), queries, keys, values, loaded, [_barriers(1, 1) for _ in (0, 1, 2)[:GROUPS]])
+    # Nothing would keep an unused barrier's memory, and the chip may write its state back over whatever took its place.
+    turns = [_barriers(1, 1) for _ in (0, 1, 2)[:GROUPS]] if PLAN.turns else ()
+    return Channels(items, _words(), queries, keys, values, loaded, turns)
 
 
 @gluon.jit

@@ -66,7 +66,8 @@ def matmul_scheduled(
 ) -> None:
     """A program owns every `programs`th tile of the output. Without a pair, `up` repeats `weight`."""
     slots = gl.allocate_shared_memory(x.dtype, [PLAN.stages, PLAN.row_tile, _SLAB], x.layout)
-    ring = Ring(slots, _barriers(PLAN.stages, 1), _barriers(PLAN.stages, 2), _barriers(2, 1))
+    turns = _barriers(2, 1) if PLAN.turns else ()  # an unused barrier would corrupt whatever took over its memory
+    ring = Ring(slots, _barriers(PLAN.stages, 1), _barriers(PLAN.stages, 2), turns)
     fence_async_shared()
     await_inputs()
     sizes = Sizes(rows, rows, columns, depth)
