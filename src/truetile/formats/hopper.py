@@ -7,8 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from truetile.formats.expansion import expand, field_count, field_of
 from truetile.formats.language import prefetch_bytes
-from truetile.formats.slabs import SLAB_DEPTH
-from truetile.formats.tiles import run_pointers
+from truetile.formats.slabs import BAND_ROWS, SLAB_DEPTH
 
 
 @gluon.constexpr_function
@@ -35,12 +34,23 @@ def fetch(
 ) -> gl.tuple:
     """The words of one slab, which must exist, for the columns from `first` on, which starts a band.
 
-    Those past `columns` are zeros.
+    Bands past `columns` repeat the last one, so that no load needs a mask.
     """
     words = ()
     for index in gl.static_range(field_count(DECODER)):
         words += (_fetch_field(stored, first, columns, slab, COLUMNS, index, DECODER),)  # type: ignore[assignment]
     return words
+
+
+@gluon.constexpr_function
+def _distances(decoder: Any, index: int) -> tuple[int, int, int]:
+    """In words: to a field in slab 0, from an even slab to the one after it, and from an even slab to the next such."""
+    layout = decoder.layout
+    field, start, record = layout.fields[index], layout.offsets[index], layout.offsets[-1]
+    if layout.record_depth == SLAB_DEPTH:
+        return start, record, 2 * record
+    assert layout.record_depth == 2 * SLAB_DEPTH
+    return start, BAND_ROWS * field.row_words if field.run_depth == SLAB_DEPTH else 0, record
 
 
 @gluon.jit
@@ -53,15 +63,20 @@ def _fetch_field(
     INDEX: gl.constexpr,
     DECODER: gl.constexpr,
 ) -> gl.tensor:
+    """The terms are kept apart so that a thread holds one address for each field, and the rest are constants."""
     FIELD: gl.constexpr = field_of(DECODER, INDEX)
     LAYOUT: gl.constexpr = _word_layout(COLUMNS, FIELD.run_words, gl.num_warps())
+    DISTANCES: gl.constexpr = _distances(DECODER, INDEX)
     down = gl.arange(0, COLUMNS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
     lane = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
     word = gl.arange(0, FIELD.run_words, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
-    bands = (first.to(gl.int64) >> 4) + (down >> 4)
-    pointers = run_pointers(stored, bands << 4, slab * 128, INDEX, DECODER)
-    across = (down & 15) * FIELD.row_words + lane * (FIELD.run_words if FIELD.lanes == 4 else 0) + word
-    return gl.load(pointers + across, down < (columns - first).to(gl.int32), 0)
+    bands = gl.minimum((first >> 4) + (down >> 4), (columns - 1) >> 4)
+    own = (down & 7) * FIELD.row_words + lane * (FIELD.run_words if FIELD.lanes == 4 else 0)
+    pointers = stored.words + bands.to(gl.int64) * stored.band_stride + own
+    count = gl.to_tensor(slab).to(gl.uint32)
+    pointers += (count >> 1).to(gl.int64) * DISTANCES[2]
+    pointers += (count & 1).to(gl.int32) * DISTANCES[1]
+    return gl.load(pointers + (DISTANCES[0] + (down & 8) * FIELD.row_words + word))
 
 
 @gluon.constexpr_function

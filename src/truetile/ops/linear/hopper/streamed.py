@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from truetile.formats.dense import Strided
 from truetile.formats.hopper import decode, fetch, prefetch
+from truetile.formats.tiles import SlabDecoder
 from truetile.ops.linear import tiles
 from truetile.ops.linear.hopper.epilogue import Results, finish
 from truetile.ops.linear.kernels import Sizes
@@ -22,9 +23,17 @@ _SLAB = gl.constexpr(tiles.PACKED_STEP)
 
 
 @gluon.constexpr_function
-def _input_rows_layout(warps: int) -> gl.SliceLayout:
-    """How the rows of an input tile are shared among the threads that copy them."""
-    return gl.SliceLayout(1, gl.BlockedLayout([1, 8], [2, 16], [warps, 1], [1, 0]))
+def _input_layout(rows: int, warps: int) -> gl.BlockedLayout:
+    """How the threads share the copy of an input tile. Each has as few rows as whole cache lines allow."""
+    down = min(rows // 4, warps)
+    return gl.BlockedLayout([1, 8], [4, 8], [down, warps // down], [1, 0])
+
+
+@gluon.constexpr_function
+def _is_crowded(plan: tiles.Streamed, paired: bool, decoder: SlabDecoder) -> bool:
+    """Whether two decoded slabs would spill beside the totals and the words. The factors fit the compiled kernels."""
+    totals, words = plan.row_tile // 2 * (1 + paired), 2 * sum(field.run_words for field in decoder.layout.fields)
+    return not plan.overlaps and 70 + 2 * totals + 3 * words > plan.registers
 
 
 @gluon.jit(do_not_specialize=["rows", "columns", "depth", "out_stride", "residual_stride", "bias_stride"])
@@ -63,11 +72,11 @@ def matmul_streamed(
     if PLAN.apart:
         HALF: gl.constexpr = FORM.unpaired
         if segment == 0:
-            total, up_total = _sum(x, row, rows, weight, weight, span, DECODER, DECODER, HALF, PLAN)
+            total, up_total = _stream(x, row, rows, weight, weight, span, DECODER, DECODER, HALF, PLAN)
         else:
-            total, up_total = _sum(x, row, rows, up, up, span, UP_DECODER, UP_DECODER, HALF, PLAN)
+            total, up_total = _stream(x, row, rows, up, up, span, UP_DECODER, UP_DECODER, HALF, PLAN)
     else:
-        total, up_total = _sum(x, row, rows, weight, up, span, DECODER, UP_DECODER, FORM, PLAN)
+        total, up_total = _stream(x, row, rows, weight, up, span, DECODER, UP_DECODER, FORM, PLAN)
     results = Results(out, out_stride, residual, residual_stride, bias, bias_stride)
     sizes = Sizes(rows, rows, columns, depth)
     if PLAN.split or PLAN.apart:
@@ -94,26 +103,6 @@ def matmul_streamed(
             finish(total, up_total, row, column, results, sizes, FORM)
     else:
         finish(total, up_total, row, column, results, sizes, FORM)
-
-
-@gluon.jit
-def _sum(
-    x: Strided,
-    row: gl.tensor,
-    rows: gl.tensor,
-    weight: gl.tuple,
-    up: gl.tuple,
-    span: gl.tuple,
-    DECODER: gl.constexpr,
-    UP_DECODER: gl.constexpr,
-    FORM: gl.constexpr,
-    PLAN: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    """The totals of the tile from `row`, whose first weights are asked for while the kernel before this one ends."""
-    _ask_ahead(weight, up, span, span[2], PLAN.lookahead, DECODER, UP_DECODER, FORM, PLAN)
-    await_inputs()
-    picked = row + gl.arange(0, PLAN.row_tile, _input_rows_layout(PLAN.warps))
-    return _stream(x, gl.where(picked < rows, picked, -1), weight, up, span, DECODER, UP_DECODER, FORM, PLAN)
 
 
 @gluon.jit
@@ -150,7 +139,8 @@ def _ask_ahead(
 @gluon.jit
 def _stream(
     x: Strided,
-    picked: gl.tensor,
+    row: gl.tensor,
+    rows: gl.tensor,
     weight: gl.tuple,
     up: gl.tuple,
     span: gl.tuple,
@@ -159,48 +149,55 @@ def _stream(
     FORM: gl.constexpr,
     PLAN: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """Each weight's fp32 chain for the rows of x in `picked`, where -1 is zeros.
+    """Each weight's fp32 chain for the tile from `row`. The first weights are asked for while the last kernel ends.
 
-    The span is (first column, end of the columns, first slab, end of the slabs), with an even number of slabs.
+    The span is (first column, end of the columns, first slab, end of the slabs), and both of those slabs are even.
     """
     COLUMNS: gl.constexpr = PLAN.column_tile
     TOTALS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [PLAN.warps, 1], [16, PLAN.row_tile, 16])
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, TOTALS, 2)
+    INPUTS: gl.constexpr = _input_layout(PLAN.row_tile, PLAN.warps)
     STEP: gl.constexpr = 1 if FORM.paired else 2
-    SLOTS: gl.constexpr = PLAN.stages * STEP
+    CROWDED: gl.constexpr = _is_crowded(PLAN, FORM.paired, DECODER)
     column, columns, begin, end = span
+    first, stop = begin // STEP, end // STEP
     if not FORM.paired:  # it is the same already, but now the compiler can share its addresses
         up = weight
-    words = fetch(weight, column, columns, begin, COLUMNS, DECODER)
-    other_words = fetch(up, column, columns, begin + STEP - 1, COLUMNS, UP_DECODER)
+    _ask_ahead(weight, up, span, begin, PLAN.lookahead, DECODER, UP_DECODER, FORM, PLAN)
+    await_inputs()
+    words = fetch(weight, column, columns, first * STEP, COLUMNS, DECODER)
+    other_words = fetch(up, column, columns, first * STEP + STEP - 1, COLUMNS, UP_DECODER)
 
-    shape: gl.constexpr = [SLOTS, PLAN.row_tile, _SLAB]
+    shape: gl.constexpr = [PLAN.stages, PLAN.row_tile, STEP * _SLAB]
     slots = gl.allocate_shared_memory(x.base.dtype.element_ty, shape, gl.NVMMASharedLayout(128, 16, 2))
-    along = gl.arange(0, _SLAB, gl.SliceLayout(0, picked.type.layout.parent))[None, :]
-    inputs = (x.base + picked.to(gl.int64)[:, None] * x.row_stride + along, (picked >= 0)[:, None])
-    for early in gl.static_range(0, SLOTS - STEP, STEP):
-        _copy_step(inputs, slots, early, begin + early, end, STEP)
+    down = (row + gl.arange(0, PLAN.row_tile, gl.SliceLayout(1, INPUTS)))[:, None]
+    along = gl.arange(0, STEP * _SLAB, gl.SliceLayout(0, INPUTS))[None, :]
+    inputs = (x.base + down.to(gl.int64) * x.row_stride, along, down < rows)
+    for early in gl.static_range(PLAN.stages - 1):
+        _copy_step(inputs, slots.index(early), first + early, stop)
 
     total = gl.full((COLUMNS, PLAN.row_tile), 0.0, gl.float32, TOTALS)
-    up_total, slot, idle = total, gl.to_tensor(0), gl.to_tensor(SLOTS - STEP)
-    for slab in range(begin, end, STEP):
-        ahead = gl.minimum(slab + STEP, end - STEP)
-        wanted = gl.where(slab + STEP < end, columns, column)  # the last step fetches no column
+    up_total, slot, idle = total, gl.to_tensor(0), gl.to_tensor(PLAN.stages - 1)
+    for step in range(first, stop):
+        ahead = gl.minimum(step + 1, stop - 1) * STEP  # the last step fetches its own words again, for nothing
         operand = decode(words, OPERAND, DECODER)
-        words = fetch(weight, column, wanted, ahead, COLUMNS, DECODER)
-        _ask_ahead(weight, up, span, slab + PLAN.lookahead, STEP, DECODER, UP_DECODER, FORM, PLAN)
+        words = fetch(weight, column, columns, ahead, COLUMNS, DECODER)
+        if not CROWDED:
+            _ask_ahead(weight, up, span, step * STEP + PLAN.lookahead, STEP, DECODER, UP_DECODER, FORM, PLAN)
 
         # As in Triton's own pipelines, no proxy fence follows the wait: it would also wait for the words in flight.
         async_copy.wait_group(PLAN.stages - 2)
         barrier()  # this step's input is whole, and no warp still reads the last step's
-        _copy_step(inputs, slots, idle, slab + SLOTS - STEP, end, STEP)
-        total = warpgroup_mma(operand, slots.index(slot).permute((1, 0)), total, is_async=True)
+        _copy_step(inputs, slots.index(idle), step + PLAN.stages - 1, stop)
+        total = warpgroup_mma(operand, _slab_of(slots.index(slot), 0), total, is_async=True)
         if not PLAN.overlaps:
             total, operand = warpgroup_mma_wait(0, (total, operand))
+        if CROWDED:  # the branch within this keeps the assembler from decoding the next slab early, and so spilling
+            _ask_ahead(weight, up, span, step * STEP + PLAN.lookahead, STEP, DECODER, UP_DECODER, FORM, PLAN)
 
         other = decode(other_words, OPERAND, UP_DECODER)
-        other_words = fetch(up, column, wanted, ahead + STEP - 1, COLUMNS, UP_DECODER)
-        second = slots.index(slot + STEP - 1).permute((1, 0))
+        other_words = fetch(up, column, columns, ahead + STEP - 1, COLUMNS, UP_DECODER)
+        second = _slab_of(slots.index(slot), STEP - 1)
         running = warpgroup_mma(other, second, up_total if FORM.paired else total, is_async=True)
         if not PLAN.overlaps:
             running, other = warpgroup_mma_wait(0, (running, other))
@@ -212,22 +209,20 @@ def _stream(
             up_total = running
         else:
             total = running
-        idle, slot = slot, gl.where(slot + STEP == SLOTS, 0, slot + STEP)
+        idle, slot = slot, gl.where(slot + 1 == PLAN.stages, 0, slot + 1)
     barrier()  # the epilogue may reuse the slots
     return total, up_total
 
 
 @gluon.jit
-def _copy_step(
-    inputs: gl.tuple,
-    slots: gl.shared_memory_descriptor,
-    slot: gl.tensor,
-    slab: gl.tensor,
-    end: gl.tensor,
-    STEP: gl.constexpr,
-) -> None:
-    pointers, inside = inputs
-    if slab < end:
-        for nth in gl.static_range(STEP):
-            async_gather(slots.index(slot + nth), pointers + (slab + nth) * _SLAB, inside, cache_modifier=".cg")
+def _copy_step(inputs: gl.tuple, slot: gl.shared_memory_descriptor, step: gl.tensor, stop: gl.tensor) -> None:
+    starts, along, inside = inputs
+    if step < stop:
+        async_gather(slot, starts + step * slot.shape[1] + along, inside, cache_modifier=".cg")
     async_copy.commit_group()
+
+
+@gluon.jit
+def _slab_of(slot: gl.shared_memory_descriptor, NTH: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The nth slab of a step's input, as the B operand."""
+    return slot.slice(NTH * _SLAB, _SLAB, 1).permute((1, 0))
