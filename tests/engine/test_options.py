@@ -14,6 +14,7 @@ from truetile.checkpoints.tokenizer import Tokenizer
 from truetile.engine.text import Transcript
 from truetile.ops.case import same_bits
 from truetile.ops.sample.logprobs import logprobs
+from truetile.server.logprobs import Offsets
 
 pytestmark = pytest.mark.usefixtures("references")
 
@@ -134,6 +135,59 @@ def test_streamed_text_is_the_whole_text_up_to_the_first_stop(make):
         assert text == whole[: min((whole.find(stop) for stop in stops if stop in whole), default=len(whole))]
         stopped_early += stopped
     assert 50 < stopped_early < 250
+
+
+def byte_tokens(codec, data):
+    """A token for each byte. In a fallback vocabulary, a and b are words."""
+    tokens = {Tokenizer(codec, None, ()).token_bytes(token): token for token in range(codec.get_vocab_size())}
+    return [tokens[bytes([byte])] for byte in data]
+
+
+@pytest.mark.parametrize(
+    ("make", "data", "stop", "count", "text"),
+    [
+        (byte_tokenizer, b"a\xef\xbf\xbdbb", "\ufffd", 4, "a"),
+        (byte_tokenizer, b"a\xffbb", "a\ufffd", 2, ""),
+        (byte_tokenizer, b"a\xe6bb", "\ufffd", 3, "a"),
+        (byte_tokenizer, b"\xe6\x97\xa5\x97bb", "\ufffd", 4, "日"),
+        (fallback_tokenizer, b"a\xef\xbf\xbdbb", "\ufffd", 4, "a"),
+        (fallback_tokenizer, b"a\xff\n\nb", "\ufffd", 2, "a"),
+        (fallback_tokenizer, b"a\n\n\xff\nb", "a\ufffd", 4, ""),
+        (fallback_tokenizer, b"\xe6\x97\xa5b\xffbb", "\ufffd", 5, "日b"),
+    ],
+)
+def test_a_replacement_character_stops_a_reply_as_soon_as_it_is_certain(make, data, stop, count, text):
+    transcript = Transcript(Tokenizer(make(), None, ()), [stop])
+    pieces, stopped = zip(*(transcript.push(token, False) for token in byte_tokens(make(), data)[:count]), strict=True)
+    assert ("".join(pieces), stopped) == (text, (False,) * (count - 1) + (True,))
+
+
+@pytest.mark.parametrize(
+    ("make", "data", "offsets"),
+    [
+        (byte_tokenizer, b"\xef\xbf\xbdab", [0, 0, 0, 1, 2]),
+        (byte_tokenizer, b"\xff\xffa", [0, 1, 2]),
+        (byte_tokenizer, b"\xe6\x97a\xe6\xe6\x97\xa5b", [0, 0, 1, 2, 3, 3, 3, 4]),
+        (byte_tokenizer, b"\xed\xa0\x80a", [0, 1, 2, 3]),
+        (fallback_tokenizer, b"\xef\xbf\xbdab", [0, 0, 0, 1, 2]),
+        (fallback_tokenizer, b"\xe6\x97ab", [0, 0, 2, 3]),
+        (fallback_tokenizer, b"\n\xff\n\na", [0, 1, 2, 3, 4]),
+        (fallback_tokenizer, b"\xc3\xa9\xffa", [0, 0, 2, 3]),
+    ],
+)
+def test_offsets_count_replacement_characters(make, data, offsets):
+    assert list(map(Offsets(Tokenizer(make(), None, ()), 0, False), byte_tokens(make(), data))) == offsets
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, fallback_tokenizer])
+def test_a_letter_lies_at_its_offset_among_any_bytes(make):
+    tokenizer, draw = Tokenizer(make(), None, ()), random.Random(0)
+    letter, *others = byte_tokens(make(), b"a\n\xff\xed" + "日\ufffd🙂".encode())
+    for _ in range(500):
+        tokens = draw.choices([letter, letter, *others], k=12)
+        offsets, text = list(map(Offsets(tokenizer, 0, False), tokens)), tokenizer.decode(tokens)
+        found = [offset for offset, token in zip(offsets, tokens, strict=True) if token == letter]
+        assert offsets == sorted(offsets) and found == [index for index, each in enumerate(text) if each == "a"]
 
 
 def test_a_stop_string_ends_a_reply_at_the_token_that_completes_it(engine):

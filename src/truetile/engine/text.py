@@ -35,7 +35,11 @@ class Transcript:
     def _spells_a_stop(self, text: str) -> bool:
         """The stream holds back whole characters too, such as a newline that is spelt as a byte."""
         spelt = self._stream.spelt
-        return bool(spelt and self._stops) and (text + "".join(spelt[-self._longest :])).endswith(self._stops)
+        if not (spelt and self._stops):
+            return False
+        # They grow at their end, or a bad byte turns them all into replacement characters.
+        first, last = text + "".join(spelt[: self._longest]), "".join(spelt[-self._longest :])
+        return any(stop in first or stop in last for stop in self._stops)
 
 
 def _unfinished(text: str, stop: str) -> int:

@@ -32,10 +32,9 @@ class Offsets:
         self.stream, self.settled, self.reached = TextStream(tokenizer, continuing), start, start
 
     def __call__(self, token: int) -> int:
-        offset = self.reached
+        self.reached = max(self.reached, self.settled + self.stream.held_before(token))
         self.settled += len(self.stream.push(token))
-        self.reached = max(offset, self.settled + len(self.stream.spelt))
-        return offset
+        return self.reached
 
 
 def for_completion(
