@@ -356,6 +356,50 @@ def test_an_interrupt_in_the_hosts_own_work_changes_no_reply(folder, load, withi
     assert drafter._loop.runner.cache.free == drafter._loop.runner.cache.pages
 
 
+def test_an_interrupt_anywhere_in_handing_out_updates_loses_none(load):
+    engine, prompts = load(), ([1], [2])
+    wholes = [engine.generate([prompt], max_tokens=size, ignore_eos=True)[0] for size, prompt in enumerate(prompts, 1)]
+    for chance in range(99):
+        requests = [engine.submit(prompt, max_tokens=size, ignore_eos=True) for size, prompt in enumerate(prompts, 1)]
+        places = iter(range(999))
+
+        def due(name, places=places, chance=chance):
+            return name.startswith(("Engine.", "Request.")) and next(places) == chance
+
+        with suppress(Interrupt):
+            interrupted(engine.step, due)
+            break
+        updates = list(finish(engine))
+        for request, whole in zip(requests, wholes, strict=True):
+            own = [update for update in updates if update.request is request]
+            assert summary(own)[0] == (whole.token_ids, whole.text, "length")
+    assert 10 < chance < 98
+
+
+def test_an_interrupted_cancellation_disturbs_no_step(load):
+    engine = load()
+    for chance in range(4):
+        request, places = engine.submit([1], max_tokens=0), iter(range(99))
+        with suppress(Interrupt):
+            interrupted(partial(engine.cancel, request), lambda _, places=places, due=chance: next(places) == due)
+        engine.step()
+        assert not engine.busy
+
+
+@pytest.mark.parametrize("prefix_cache", [False, True])
+@pytest.mark.parametrize("model", ["folder", "hybrid"])
+def test_a_draft_model_shares_prefixes_only_if_the_model_does(model, prefix_cache, request):
+    path = request.getfixturevalue(model)
+    drafter = truetile.load(path, device="cpu", draft=path, prefix_cache=prefix_cache)._scheduler.drafting.drafter
+    first, second = (Generation(random_tokens(40), 40, 99, Sampling(), pages=(0,)) for _ in range(2))
+    draft = drafter.propose({first: 2})[first]
+    assert drafter.propose({second: 2})[second] == draft
+    assert drafter._twins[second].reused == 32 * prefix_cache
+    scheduler, twin = drafter._loop.scheduler, drafter._twins[first]
+    scheduler.rewind(twin, twin.follow(2))
+    assert scheduler.next_step().parts[twin][0].start == 32  # a sequence finds its own pages again in either case
+
+
 def test_a_draft_model_needs_the_same_vocabulary(load, tmp_path):
     with pytest.raises(InputError, match=r"^draft has another vocabulary"):
         load(draft=write_tiny_model(tmp_path, vocab_size=270))

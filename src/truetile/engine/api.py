@@ -153,13 +153,22 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Wait for one step of the model, and return an update for each submitted request that has news."""
-        with self._stepping:
-            self._advance()
-            updates = [request.read() for each in self._touched if (request := self._submitted[each]).has_news]
-            self._touched.clear()
-            for update in updates:
-                if update.finish_reason is not None:
-                    del self._submitted[update.request.generation]
+        seen: dict[Request, int] = {}
+        try:
+            with self._stepping:
+                self._advance()
+                seen = {each: each.seen for each in map(self._submitted.get, self._touched) if each and each.has_news}
+                updates = [request.read() for request in seen]
+                self._touched.clear()
+                for update in updates:
+                    if update.finish_reason is not None:
+                        del self._submitted[update.request.generation]
+        except BaseException:  # the caller gets no update, so the next step has to make them again
+            with self._stepping:
+                for request, count in seen.items():
+                    request.seen = count
+                    self._submitted[request.generation], self._touched[request.generation] = request, None
+            raise
         return updates
 
     def counters(self) -> Counters:

@@ -1,5 +1,6 @@
 """Drafts from a small model with the same vocabulary."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 
 from truetile.engine.drafts import ROW_COST
@@ -15,8 +16,8 @@ _STEP_COST = 0.1  # of a step of any model, however small, as a share of the lar
 class _Twin(Generation):
     """A sequence as the small model has it. At its limit it pauses and keeps its pages, where another would end."""
 
-    def __init__(self, original: Generation) -> None:
-        super().__init__([], original.prompt_length, 0, original.sampling)
+    def __init__(self, original: Generation, salt: bytes) -> None:
+        super().__init__([], original.prompt_length, 0, original.sampling, salt=salt)
         self.original, self.agreed = original, 0  # so many tokens are the original's, and the rest is a draft
 
     def history(self, draft: Sequence[int] = ()) -> History | None:
@@ -41,12 +42,12 @@ class DraftModel:
     """Each sequence has a twin in the small model's cache, which goes back to where its last draft went wrong.
 
     It draws with the sequence's own seed and positions, so both models see the same noise and often agree even when
-    they sample.
+    they sample. A twin goes back by way of the prefix cache, where it finds only its own unless `shares_prefixes`.
     """
 
-    def __init__(self, runner: Runner, limits: Limits, relative_size: float) -> None:
+    def __init__(self, runner: Runner, limits: Limits, relative_size: float, shares_prefixes: bool = True) -> None:
         self.cost = ROW_COST + _STEP_COST + relative_size
-        self._loop = Loop(runner, limits)
+        self._loop, self._shares_prefixes = Loop(runner, limits), shares_prefixes
         self._twins: dict[Generation, _Twin] = {}
 
     def propose(self, wanted: Mapping[Generation, int]) -> Mapping[Generation, list[int]]:
@@ -76,6 +77,7 @@ class DraftModel:
 
     def _resume(self, original: Generation, count: int) -> _Twin:
         if (twin := self._twins.get(original)) is None:
-            twin = self._twins[original] = _Twin(original)
+            salt = b"" if self._shares_prefixes else secrets.token_bytes(32)
+            twin = self._twins[original] = _Twin(original, salt)
         self._loop.scheduler.rewind(twin, twin.follow(count))
         return twin

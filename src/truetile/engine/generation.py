@@ -55,6 +55,7 @@ class Generation:
     transcript: Transcript | None = None
     wants_logprobs: int | None = None
     wants_prompt_logprobs: int | None = None
+    salt: bytes = b""  # it shares pages only with generations that have the same
 
     pieces: list[str] = field(default_factory=list)  # of text, one for each new token
     logprobs: list[Logprob] = field(default_factory=list)
@@ -96,7 +97,7 @@ class Generation:
         keys = self._page_keys
         for index in range(len(keys), page + 1):
             tokens = array("i", self.token_ids[index * size : (index + 1) * size])
-            keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
+            keys.append(hashlib.sha256((keys[-1] if keys else self.salt) + tokens.tobytes()).digest())
         return keys[page]
 
     def forget_keys(self, pages: int) -> None:

@@ -89,7 +89,7 @@ def _draft_model(target: Blueprint, draft: Blueprint, progress: Progress) -> Dra
         tokens = max(int(tokens * large_token / (large_token + small_token)), 1)
     limits = replace(limits, cache_tokens=tokens, state_slots=slots or None)
     runner = build_runner(replace(small, limits=limits), draft.make_weights, progress)
-    return DraftModel(runner, limits, small.weight_bytes / large.weight_bytes)
+    return DraftModel(runner, limits, small.weight_bytes / large.weight_bytes, large.limits.prefix_cache)
 
 
 @torch.inference_mode(False)  # or its buffers could be written only in the mode that the caller loaded in
