@@ -25,7 +25,7 @@ AMD_MATRIX_OPTIONS = {"matrix_instr_nonkdim": 16, "kpack": 1}
 DELTA_STRANDS, DELTA_RUN = 8, 4
 DELTA_KEY_EPS = 1e-6  # under the root that makes its queries and keys unit vectors
 
-_SEGMENT_GRAIN = 256  # every depth step and every format's block divides it
+SEGMENT_GRAIN = 256  # every depth step and every format's block divides it
 _SHORTEST_SEGMENT, _MOST_SEGMENTS = 512, 8
 _WIDE_COLUMNS = 8192
 
@@ -40,7 +40,7 @@ def packed_segment_depth(columns: int, depth: int) -> int:
     segments = min(depth // _SHORTEST_SEGMENT, _MOST_SEGMENTS)
     if segments < 2 or columns >= _WIDE_COLUMNS:
         return 0
-    return ceil_div(depth, segments * _SEGMENT_GRAIN) * _SEGMENT_GRAIN
+    return ceil_div(depth, segments * SEGMENT_GRAIN) * SEGMENT_GRAIN
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,12 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:200] or type(error).__name__
 
 
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    """A clone without Git LFS has a few lines of text in place of each large file."""
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer and not the weights: run `git lfs pull`")
+
+
 class Folder:
     """Files by name."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from truetile.checkpoints.folder import Folder, one_line, read_json
+from truetile.checkpoints.folder import Folder, one_line, read_json, refuse_lfs_pointer
 from truetile.checkpoints.mlx import Recipe
 from truetile.checkpoints.source import Stored
 from truetile.checkpoints.tokenizer import Tokenizer, read_tokenizer
@@ -114,8 +114,7 @@ def _shard_names(index: Path) -> list[str]:
 def _open(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            if file.read(23) == b"version https://git-lfs":
-                raise CheckpointError(f"{path} is a Git LFS pointer and not the weights: run `git lfs pull`")
+            refuse_lfs_pointer(path, file.read(24))
         return safe_open(path, framework="pt")
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror or one_line(error)}") from error

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
+from truetile.checkpoints.folder import refuse_lfs_pointer
 from truetile.errors import CheckpointError, UnsupportedError
 from truetile.formats.gguf import TYPES
 
@@ -45,8 +46,7 @@ def check_header(path: Path) -> dict[int, Array]:
     """Refuse a file whose header or tensors do not fit in it. Returns the metadata's arrays, by offset."""
     with path.open("rb") as file:
         start = file.read(24)
-        if start.startswith(b"version https://git-lfs"):
-            raise CheckpointError(f"{path} is a Git LFS pointer and not the weights: run `git lfs pull`")
+        refuse_lfs_pointer(path, start)
         if not start.startswith(b"GGUF"):
             raise CheckpointError(f"{path} does not start with GGUF, so it is corrupt or another kind: fetch it again")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 from truetile import numerics
+from truetile.numerics import SEGMENT_GRAIN
 from truetile.planning import ceil_div, choosing
 from truetile.tools.bench import plans
 from truetile.tools.bench.models.matmuls import Matmul, around_each
@@ -19,7 +20,6 @@ ONE_SEGMENT = 0
 Lengths = Mapping[Matmul | str, int]
 
 _MATMUL_COUNTS, _ATTENTION_COUNTS = (2, 4, 8, 16), (2, 4, 8, 16, 32, 64, 128)
-_MATMUL_GRAIN = 256  # every depth step and every format's block divides it
 _KEYS_A_SPLIT_QUERY = 16  # with fewer, the work list never runs segments side by side
 
 
@@ -52,7 +52,7 @@ def choices(step: Step, key_tile: int) -> dict[Matmul | str, list[int]]:
     promised = _planned(step, {})
     found |= {call: [ONE_SEGMENT] if length else [] for call, (length, _) in promised.items()}
     for count in _MATMUL_COUNTS:
-        lengths = {call: length for call in promised for length in _lengths(call.depth, (count,), _MATMUL_GRAIN)}
+        lengths = {call: length for call in promised for length in _lengths(call.depth, (count,), SEGMENT_GRAIN)}
         for call, (length, split) in _planned(step, dict(lengths.items())).items():
             if split and length not in (promised[call][0], *found[call]):
                 found[call].append(length)

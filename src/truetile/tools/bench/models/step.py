@@ -10,7 +10,7 @@ from truetile.models.decoder import Batch, Decoder
 from truetile.planning import ceil_div
 from truetile.tools.model_bench.trials import Trial
 
-# Each is one step. The engine replays a graph for a prompt of up to 512 tokens, and cuts a long one into 2,048s.
+# Each is one step. The engine replays a graph for up to 2,048 tokens of a prompt, and cuts a longer one into those.
 DECODES = (Trial(0, 1, 256), Trial(0, 1, 16_384), Trial(0, 1, 1024, streams=32))
 PREFILLS = (Trial(2048, 0), Trial(512, 0), Trial(128, 0), Trial(512, 0, 16_384))
 
