@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import truetile
+from truetile.arch import lookup
 from truetile.errors import InputError, UnsupportedError
 from truetile.formats.packed import Packed
 from truetile.formats.synthetic import NAMES, random_weight
@@ -11,6 +12,7 @@ from truetile.numerics import packed_segment_depth
 from truetile.ops.case import TOLERANCE, Draw, Trial, relative_error, same_bits
 from truetile.ops.linear import launcher, plan
 from truetile.ops.linear.api import side_by_side
+from truetile.ops.linear.segments import by_launch
 from truetile.ops.linear.tiles import Scheduled, Streamed, StreamedApart, Unpacking
 from truetile.ops.registry import under_each_plan
 from truetile.planning import choosing
@@ -139,6 +141,33 @@ def test_weights_are_joined_only_where_format_and_segments_allow():
     assert joined(("Q4_0", 8176, 1024), ("Q4_0", 16, 1024), ("Q4_0", 16, 1024)) == [8176, 32]
 
 
+@pytest.mark.parametrize(
+    ("chip", "rows", "parts", "launches"),
+    [
+        ("sm_90", 32, [("Q4_K", 5120), ("Q6_K", 1024), ("Q4_K", 128)], [2, 1]),
+        ("sm_90", 1, [("Q4_K", 8192), ("Q4_K", 512), ("Q6_K", 512)], [1, 2]),
+        ("sm_90", 1, [("Q4_K", 7168), ("Q6_K", 1024)], [1, 1]),
+        ("sm_90", 1, [("Q4_K", 192), ("Q6_K", 128)], [1, 1]),
+        ("sm_90", 1, [("MLX4_G64", 128), ("Q6_K", 128)], [1, 1]),
+        ("sm_90", 33, [("Q4_K", 128), ("Q6_K", 128)], [1, 1]),
+        ("gfx942", 1, [("Q4_K", 128), ("Q6_K", 128)], [1, 1]),
+    ],
+)
+def test_neighbours_share_a_launch_only_where_the_streamed_kernel_keeps_their_bits(chip, rows, parts, launches):
+    cpu = torch.device("cpu")
+    weights = [Packed(matrix(name, 1, 256, cpu).format, (columns, 1024), BF16, cpu) for name, columns in parts]
+    assert [len(run) for run in by_launch(weights, rows, lookup(chip))] == launches
+
+
+def test_weights_abreast_run_in_turn_under_another_plan(device, poisoned):
+    x, out = Draw(device).normal(2, 256, dtype=BF16), torch.empty(2, 48, dtype=BF16, device=device)
+    weights, bias = (matrix("Q4_K", 32, 256, device), matrix("Q6_K", 16, 256, device)), x[0, :48]
+    with forcing(lambda each: not isinstance(each, Streamed)):
+        launcher.multiply(arch_of(device), x, weights, out, bias=bias, abreast=True)
+    parts = zip(weights, bias.split((32, 16)), strict=True)
+    assert same_bits(out, torch.cat([truetile.linear(x, *part) for part in parts], 1))
+
+
 def test_bad_tuples_and_activations_are_refused():
     x, weight = torch.ones(2, 8), torch.ones(2, 8)
     with pytest.raises(InputError, match="weight is an empty tuple"):
@@ -204,6 +233,18 @@ def test_a_pair_has_the_same_bits_apart_and_together(names, rows, device, hopper
     assert expected.isfinite().all()
     with forcing(lambda each: type(each) is StreamedApart):
         assert all(same_bits(truetile.gate_up(x, gate, up), expected) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 29])
+@pytest.mark.parametrize("depth", [768, 1792])
+def test_weights_abreast_keep_their_bits(depth, rows, device, hopper, poisoned):
+    x = Draw(device).normal(rows, depth, dtype=BF16)
+    weights = matrix("Q4_K", 5120, depth, device), matrix("Q6_K", 1040, depth, device)
+    expected = torch.cat([summed_in_segments(x, weight) for weight in weights], 1)
+    assert same_bits(unrounded(x, weights), expected)
+    with forcing(lambda each: isinstance(each, Streamed) and each.column_tile == 128):
+        assert same_bits(unrounded(x, weights), expected)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,5 @@
 """`linear` and `gate_up`: their checks, and the choice between the kernel and the reference."""
 
-import itertools
 import math
 
 import torch
@@ -11,7 +10,7 @@ from truetile.formats.dense import as_weight
 from truetile.formats.labels import likeness
 from truetile.formats.weight import Weight
 from truetile.ops.linear import reference
-from truetile.ops.linear.segments import side_by_side
+from truetile.ops.linear.segments import by_launch, side_by_side
 from truetile.runtime.checks import FLOATS, dtype_name, expect, expect_apart, expect_writable, is_same_view
 from truetile.runtime.device import arch_of
 from truetile.runtime.memory import unwritten
@@ -86,10 +85,14 @@ def _linear(
         return out.copy_(_linear(x, weight, bias, activation, residual, None, out_dtype))
     if out is None:
         out = torch.empty(shape, dtype=out_dtype, device=x.device)
-    for part, end in zip(parts, itertools.accumulate(part.shape[0] for part in parts), strict=True):
-        own = (None if each is None else each[..., end - part.shape[0] : end] for each in (out, bias, residual))
-        own_out, own_bias, own_residual = own
-        _project(x, part, own_out, out_dtype, own_bias, own_residual, activation)
+    arch, end = None if is_tracing() else arch_of(x.device), 0
+    for run in by_launch(parts, math.prod(x.shape[:-1]), arch):
+        start, end = end, end + sum(part.shape[0] for part in run)
+        own_out, own_bias, own_residual = (None if t is None else t[..., start:end] for t in (out, bias, residual))
+        if arch is None:
+            _project(x, run[0], own_out, out_dtype, own_bias, own_residual, activation)
+        else:
+            _launch(arch, x, run, own_out, out_dtype, own_bias, own_residual, activation, abreast=len(run) == 2)
     return out
 
 
@@ -166,11 +169,14 @@ def _launch(
     bias: torch.Tensor | None = None,
     residual: torch.Tensor | None = None,
     activation: str | None = None,
+    abreast: bool = False,
 ) -> torch.Tensor:
     """Fold the leading axes into rows, and run the kernel."""
     from truetile.ops.linear.launcher import multiply
 
     rows, (columns, depth) = math.prod(x.shape[:-1]), weights[0].shape
+    if abreast:
+        columns += weights[1].shape[0]
     if max(rows, columns, depth) > _LONGEST_SIDE:
         raise UnsupportedError(f"a product of {rows} x {depth} by {columns} is too long: keep each side under 2^31")
     if out is None:
@@ -178,7 +184,8 @@ def _launch(
     matrix = out.reshape(rows, columns)
     if residual is not None:
         residual = residual.reshape(rows, columns)
-    multiply(arch, x.reshape(rows, depth), weights, matrix, bias=bias, residual=residual, activation=activation)
+    x = x.reshape(rows, depth)
+    multiply(arch, x, weights, matrix, bias=bias, residual=residual, activation=activation, abreast=abreast)
     if matrix.data_ptr() != out.data_ptr():  # its leading axes do not fold into one stride
         out.copy_(matrix.view(out.shape))
     return out

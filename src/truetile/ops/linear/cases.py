@@ -10,6 +10,7 @@ from truetile.ops.linear import reference
 from truetile.ops.linear.api import gate_up, linear
 
 _LAST = slice(-1, None)  # alone, the last row is a decode step, whatever the whole call is
+_ABREAST = ("Q4_K", 128), ("Q6_K", 16)
 
 
 def _linear(
@@ -65,6 +66,18 @@ def _packed(rows: int, columns: int, depth: int, name: str, out_dtype: torch.dty
     )
 
 
+def _packed_abreast(device: torch.device) -> Trial:
+    """As Q and K beside V, for as many rows as a small batch decodes."""
+    x = Draw(device).normal(17, 1024, dtype=torch.bfloat16)
+    weights = tuple(random_weight(name, columns, 1024, x.dtype, device) for name, columns in _ABREAST)
+    return Trial(
+        run=lambda: [linear(x, weights)],
+        exact=lambda: [x.double() @ torch.cat([weight.decode() for weight in weights]).double().T],
+        tolerance=TOLERANCE[x.dtype],
+        part=Part(lambda: [linear(x[_LAST], weights)], _LAST),
+    )
+
+
 CASES = [
     Case("decode_unrounded", partial(_linear, 3, 80, 592, torch.bfloat16, out_dtype=torch.float32)),
     Case("prefill_bias_residual", partial(_linear, 300, 272, 192, torch.bfloat16, fused=True)),
@@ -73,5 +86,6 @@ CASES = [
     Case("gate_up_decode", partial(_gate_up, 2, 112, 320, torch.bfloat16, "silu")),
     Case("gate_up_prefill_gelu", partial(_gate_up, 130, 144, 128, torch.float16, "gelu")),
     Case("packed_split", partial(_packed, 3, 48, 1280, "Q4_K", torch.float32)),
+    Case("packed_abreast", _packed_abreast),
     Case("packed_prefill", partial(_packed, 520, 48, 1024, "MLX4_G64", torch.bfloat16)),
 ]

@@ -35,6 +35,7 @@ class Form:
     up_segment_depth: int = 0
     segments: int = 1  # the programs that share a tile
     packed: bool = False
+    joint: int = 0  # if two weights lie abreast, the first column of the second
 
     @property
     def unpaired(self) -> "Form":
@@ -50,6 +51,12 @@ class _Call(NamedTuple):
     activation: str | None
     row_map: torch.Tensor | None
     segment_depths: tuple[int, ...]
+    joint: int
+
+    def columns(self, run: slice, *weights: Weight) -> "_Call":
+        """The part of the call that these weights make."""
+        bias, residual = (None if each is None else each[..., run] for each in (self.bias, self.residual))
+        return self._replace(weights=weights, out=self.out[:, run], bias=bias, residual=residual, joint=0)
 
 
 def multiply(
@@ -62,20 +69,26 @@ def multiply(
     residual: torch.Tensor | None = None,
     activation: str | None = None,
     row_map: torch.Tensor | None = None,
+    abreast: bool = False,
 ) -> None:
     """Fill the matrix `out` from the matrix `x` and one weight, or a gate and an up weight with an activation.
 
+    Two weights that are `abreast`, as `tiles.goes_abreast` allows, each fill their own columns.
     Row i of the output comes from row `row_map[i]` of x, and from zeros if x has no such row. The map is contiguous
     int32, and None is the identity. The caller has checked the arguments.
     """
     if out.numel():
-        _run(arch, _Call(x, weights, out, bias, residual, activation, row_map, tuple(map(segment_depth, weights))))
+        depths, joint = tuple(map(segment_depth, weights)), weights[0].shape[0] if abreast else 0
+        _run(arch, _Call(x, weights, out, bias, residual, activation, row_map, depths, joint))
 
 
 def _run(arch: Arch, call: _Call) -> None:
     problem = _problem(call)
     plan = PLANNER(problem, arch)
-    if isinstance(plan, Unpacking):
+    if call.joint and not isinstance(plan, Streamed):
+        for weight, run in zip(call.weights, (slice(call.joint), slice(call.joint, None)), strict=True):
+            _run(arch, call.columns(run, weight))
+    elif isinstance(plan, Unpacking):
         _run_unpacked(arch, call, plan)
     elif isinstance(plan, Scheduled | Streamed):
         _run_gluon(arch, call, problem, plan)
@@ -85,8 +98,8 @@ def _run(arch: Arch, call: _Call) -> None:
 
 
 def _problem(call: _Call) -> Problem:
-    x, weights, out, _, residual, _, row_map, segment_depths = call
-    (rows, columns), depth, paired = out.shape, x.shape[1], len(weights) == 2
+    x, weights, out, _, residual, _, row_map, segment_depths, joint = call
+    (rows, columns), depth, paired = out.shape, x.shape[1], len(weights) == 2 and not joint
     matrices = [x, *(each.plain for each in weights if each.plain is not None)]
     return Problem(
         rows=ceil_power_of_two(rows),
@@ -120,15 +133,14 @@ def _run_unpacked(arch: Arch, call: _Call, plan: Unpacking) -> None:
             else:
                 plain = weight.plain[run]
             weights.append(Dense(plain))
-        bias, residual = (None if each is None else each[..., run] for each in (call.bias, call.residual))
-        _run(arch, call._replace(weights=tuple(weights), out=call.out[:, run], bias=bias, residual=residual))
+        _run(arch, call.columns(run, *weights))
 
 
 def _run_gluon(arch: Arch, call: _Call, problem: Problem, plan: Scheduled | Streamed) -> None:
     from truetile.ops.linear.hopper.scheduled import REGISTERS_AT_LAUNCH, input_tiles, matmul_scheduled
     from truetile.ops.linear.hopper.streamed import matmul_streamed
 
-    x, weights, out, bias, residual, activation, _, _ = call
+    x, weights, out, bias, residual, activation, _, _, joint = call
     (rows, columns), segments = out.shape, problem.segments if plan.split else 1
     tiles = ceil_div(rows, plan.row_tile) * ceil_div(columns, plan.column_tile)
     arguments = (
@@ -145,7 +157,7 @@ def _run_gluon(arch: Arch, call: _Call, problem: Problem, plan: Scheduled | Stre
         problem.depth,
         weights[0].decoder,
         weights[-1].decoder,
-        Form(activation, False, True, problem.paired, problem.segment_depth, segments=segments),
+        Form(activation, False, True, problem.paired, problem.segment_depth, segments=segments, joint=joint),
         plan,
     )
     if isinstance(plan, Streamed):
@@ -174,7 +186,7 @@ def _partials(device: torch.device, tiles: int, problem: Problem, plan: MatmulPl
 
 
 def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> None:
-    x, weights, out, bias, residual, activation, row_map, _ = call
+    x, weights, out, bias, residual, activation, row_map, _, _ = call
     (rows, columns), depth = out.shape, x.shape[1]
     weight, up = weights if problem.paired else (weights[0], None)
     tiles = ceil_div(rows, plan.row_tile) * ceil_div(columns, plan.column_tile)

@@ -9,6 +9,7 @@ from truetile.ops.linear import hopper_table, packed_table
 from truetile.ops.linear.tiles import (
     PACKED_STEP,
     SCRATCH_BYTES,
+    STREAMED_ROWS,
     MatmulPlan,
     Problem,
     Scheduled,
@@ -124,7 +125,7 @@ def rule(problem: Problem, arch: Arch) -> Plan:
 
 
 def _packed_rule(problem: Problem, arch: Arch) -> Plan:
-    if problem.rows <= (32 if problem.segments > 1 else 64) and (streamed := _streamed(problem, arch)):
+    if problem.rows <= (STREAMED_ROWS if problem.segments > 1 else 64) and (streamed := _streamed(problem, arch)):
         why = "few rows wait on the weights, which many small programs stream"
         return replace(streamed[0], why=why, evidence=Evidence.MEASURED)
     if (

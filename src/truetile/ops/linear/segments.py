@@ -4,9 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
+from truetile.arch import Arch
 from truetile.formats import concatenate
+from truetile.formats.packed import Packed
 from truetile.formats.weight import Weight
 from truetile.numerics import packed_segment_depth
+from truetile.ops.linear.tiles import decodes_cheaply, goes_abreast
 
 Matrix = torch.Tensor | Weight
 
@@ -32,3 +35,17 @@ def side_by_side(weights: Sequence[Matrix]) -> tuple[Matrix, ...]:
         else:
             runs[-1] = joined
     return tuple(runs)
+
+
+def by_launch(weights: Sequence[Weight], rows: int, arch: Arch | None) -> list[tuple[Weight, ...]]:
+    """Each weight alone, or with the next if the two share a launch."""
+    runs: list[tuple[Weight, ...]] = []
+    for weight in weights:
+        last = runs[-1][0] if runs and len(runs[-1]) == 1 else None
+        if arch is not None and isinstance(last, Packed) and isinstance(weight, Packed) and weight.dtype.itemsize == 2:
+            cheap = decodes_cheaply(last.format.name), decodes_cheaply(weight.format.name)
+            if goes_abreast(arch, rows, weight.shape[1], (last.shape[0], weight.shape[0]), cheap):
+                runs[-1] = last, weight
+                continue
+        runs.append((weight,))
+    return runs

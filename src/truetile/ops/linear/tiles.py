@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from truetile.arch import KIB, Arch, Family
+from truetile.numerics import packed_segment_depth
 from truetile.planning import Plan, ceil_div, ceil_power_of_two
 
 _BAND_ROWS = 2048  # with large tiles, the programs that run at once then cover a square of the output
 _SHORTEST_STEP = 64  # below this, the depth step could make AMD's compiler pick another 16-bit matrix instruction
 PACKED_STEP = 128  # a shorter step loads only part of each packed word
 _PACKED_BLOCK = 256
+STREAMED_ROWS = 32  # the most at which the streamed kernel is the default for any weight
+_WIDEST_STREAMED = 128  # columns: every tile of that kernel divides it
 _BARRIER_BYTES = KIB
 _SCHEDULED_STORE_BYTES = 33 * KIB
 SCRATCH_BYTES = 128 * KIB * KIB  # the most that one call holds of decoded weights
@@ -19,6 +22,16 @@ SCRATCH_BYTES = 128 * KIB * KIB  # the most that one call holds of decoded weigh
 def decodes_cheaply(format: str) -> bool:
     """Whether a format's weights are decoded in 16-bit pairs, as a rule. That takes half the instructions."""
     return format.startswith("MLX") and not format.startswith("MLX8")
+
+
+def goes_abreast(arch: Arch, rows: int, depth: int, widths: tuple[int, int], cheap: tuple[bool, bool]) -> bool:
+    """Whether two packed weights of 16-bit activations share a launch of the streamed kernel, under one plan.
+
+    With few rows, a narrow weight's own launch is nearly all latency.
+    """
+    segments = {packed_segment_depth(columns, depth) for columns in (*widths, sum(widths))}
+    whole = widths[0] % _WIDEST_STREAMED == widths[1] % 16 == depth % (2 * PACKED_STEP) == 0 and min(widths) > 0
+    return arch.gluon and rows <= STREAMED_ROWS and whole and len(segments) == 1 and cheap[0] == cheap[1]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from truetile.ops.sample import plan as sample
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.tools.explain.call import Call, Question, choice, count
 from truetile.tools.explain.delta_net import DeltaNet
-from truetile.tools.explain.formats import DENSE, format_named
+from truetile.tools.explain.formats import DENSE, format_named, is_cheap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +135,7 @@ class Linear(Call):
             out_copyable=self.columns % 16 == 0,
             packed=any(packed),
             slabs=all(packed),
-            cheap=all(tiles.decodes_cheaply(name.replace("affine", "MLX")) for name in self.formats),
+            cheap=all(map(is_cheap, self.formats)),
             segment_depth=segment * packed[0],
             up_segment_depth=segment * (self.paired and packed[-1]),
         )

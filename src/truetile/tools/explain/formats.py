@@ -1,6 +1,7 @@
 """Weight formats by name. A plan needs to know only whether a weight is packed."""
 
 from truetile.errors import InputError, UnsupportedError
+from truetile.ops.linear.tiles import decodes_cheaply
 
 DENSE = "dense"
 
@@ -25,3 +26,7 @@ def format_named(key: str, name: str, depth: int) -> str:
     if depth % BLOCKS[full]:
         raise InputError(f"{key} {name} needs a depth that is a multiple of {BLOCKS[full]}, not {depth}: change either")
     return full
+
+
+def is_cheap(format: str) -> bool:
+    return decodes_cheaply(format.replace("affine", "MLX"))

@@ -14,10 +14,11 @@ from truetile.engine.limits import Limits
 from truetile.models.config import ModelConfig, describe
 from truetile.models.parts import Part, Present, all_fields
 from truetile.numerics import attention_numerics, packed_segment_depth
+from truetile.ops.linear.tiles import goes_abreast
 from truetile.tools.explain.call import ELEMENT_BYTES, Call, choice
 from truetile.tools.explain.calls import Attention, Embed, Gate, Linear, Moe, Norm, Rope, Sample
 from truetile.tools.explain.delta_net import DeltaNet
-from truetile.tools.explain.formats import DENSE
+from truetile.tools.explain.formats import DENSE, is_cheap
 
 # The engine's defaults. On a GPU, a short prefill is padded so that it can replay a graph.
 MAX_BATCH, CHUNK_TOKENS, GRAPHED_TOKENS = Limits.max_batch, Limits.chunk_tokens, Limits().graphed_tokens
@@ -51,12 +52,12 @@ class Model:
         for index, (layer, window) in enumerate(zip(self.layers, config.windows, strict=True)):
             yield "norm", Norm(dtype=dtype, rows=rows, width=hidden)
             if (sizes := config.recurrence) is not None and index in sizes.layers:
-                yield from self._projections(("qkv", "z", "b", "a"), sizes.projections, layer["qkv"], rows)
+                yield from self._projections(arch, ("qkv", "z", "b", "a"), sizes.projections, layer["qkv"], rows)
                 shape = {name: value for name, value in asdict(sizes).items() if name != "layers"}
                 yield "delta net", DeltaNet(dtype=dtype, batch=sequences, queries=queries, **shape)
                 depth = sizes.value_heads * sizes.value_size
             else:
-                yield from self._projections("qkv", config.projections, layer["qkv"], rows)
+                yield from self._projections(arch, "qkv", config.projections, layer["qkv"], rows)
                 yield from self._attention(arch, window, sequences, queries, keys, rows)
                 depth = config.q_heads * config.head_size
             if index == config.layers - 1:  # from here on, only the rows whose logits are wanted
@@ -85,9 +86,9 @@ class Model:
             yield "attention's gate", Gate(dtype=dtype, tokens=rows, groups=config.q_heads, width=size)
 
     def _projections(
-        self, parts: Sequence[str], widths: Sequence[int], formats: Sequence[str], rows: int
+        self, arch: Arch, parts: Sequence[str], widths: Sequence[int], formats: Sequence[str], rows: int
     ) -> Iterator[tuple[str, Call]]:
-        """A layer's first products, joined as `side_by_side` joins them."""
+        """A layer's first products, joined as `side_by_side` and `by_launch` do. A launch goes by its first format."""
         config, runs = self.config, list[tuple[str, int, str]]()
         for name, columns, format in zip(parts, widths, formats, strict=True):
             if runs and runs[-1][2] == format:
@@ -97,7 +98,12 @@ class Model:
                     runs[-1] = names + name, before + columns, format
                     continue
             runs.append((name, columns, format))
-        for name, columns, format in runs:
+        while runs:
+            name, columns, format = runs.pop(0)
+            if runs and DENSE not in (format, runs[0][2]) and ELEMENT_BYTES[self.dtype] == 2:
+                cheap = is_cheap(format), is_cheap(runs[0][2])
+                if goes_abreast(arch, rows, config.hidden, (columns, runs[0][1]), cheap):
+                    name, columns = name + runs[0][0], columns + runs.pop(0)[1]
             yield name, Linear(dtype=self.dtype, rows=rows, columns=columns, depth=config.hidden, format=format)
 
     def _mlp(self, layer: Formats, rows: int) -> Iterator[tuple[str, Call]]:

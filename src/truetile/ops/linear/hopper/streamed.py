@@ -33,7 +33,7 @@ def _input_layout(rows: int, warps: int) -> gl.BlockedLayout:
 def _is_crowded(plan: tiles.Streamed, paired: bool, decoder: SlabDecoder) -> bool:
     """Whether two decoded slabs would spill beside the totals and the words. The factors fit the compiled kernels."""
     totals, words = plan.row_tile // 2 * (1 + paired), 2 * sum(field.run_words for field in decoder.layout.fields)
-    return not plan.overlaps and 70 + 2 * totals + 3 * words > plan.registers
+    return not plan.overlaps and (54 if decoder.narrow else 70) + 2 * totals + 3 * words > plan.registers
 
 
 @gluon.jit(do_not_specialize=["rows", "columns", "depth", "out_stride", "residual_stride", "bias_stride"])
@@ -58,12 +58,14 @@ def matmul_streamed(
 ) -> None:
     """A program owns one segment of one tile, or one half of a pair's, and the last of a tile's to end finishes it.
 
-    Without a pair, `up` repeats `weight`.
+    With a joint, `up` holds the columns from there on. With neither that nor a pair, it repeats `weight`.
     """
     SHARERS: gl.constexpr = 2 if PLAN.apart else FORM.segments
     tile, segment = gl.program_id(0) // SHARERS, gl.program_id(0) % SHARERS
     down = gl.cdiv(rows, PLAN.row_tile)
     row, column = tile % down * PLAN.row_tile, tile // down * PLAN.column_tile
+    if FORM.joint:  # the second weight is as a rule the dearer to decode, so it starts first
+        column = (columns - 1) // PLAN.column_tile * PLAN.column_tile - column
     begin, end = gl.to_tensor(0), depth // _SLAB
     if PLAN.split:
         begin = segment * (FORM.segment_depth // _SLAB)
@@ -75,6 +77,12 @@ def matmul_streamed(
             total, up_total = _stream(x, row, rows, weight, weight, span, DECODER, DECODER, HALF, PLAN)
         else:
             total, up_total = _stream(x, row, rows, up, up, span, UP_DECODER, UP_DECODER, HALF, PLAN)
+    elif FORM.joint:
+        if column < FORM.joint:
+            total, up_total = _stream(x, row, rows, weight, weight, span, DECODER, DECODER, FORM, PLAN)
+        else:
+            beyond = (column - FORM.joint, columns - FORM.joint, begin, end)
+            total, up_total = _stream(x, row, rows, up, up, beyond, UP_DECODER, UP_DECODER, FORM, PLAN)
     else:
         total, up_total = _stream(x, row, rows, weight, up, span, DECODER, UP_DECODER, FORM, PLAN)
     results = Results(out, out_stride, residual, residual_stride, bias, bias_stride)

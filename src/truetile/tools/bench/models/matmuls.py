@@ -17,7 +17,7 @@ class Matmul(NamedTuple):
     rows: int
     columns: int
     depth: int
-    formats: tuple[str, ...]  # two for gate and up
+    formats: tuple[str, ...]  # two for gate and up, or for weights abreast
 
     @property
     def weights(self) -> str:
@@ -36,7 +36,7 @@ def around_each(enter: Callable[[Matmul], AbstractContextManager[Any]]) -> Itera
 
     def within(arch: Any, x: torch.Tensor, weights: tuple[Weight, ...], out: torch.Tensor, **options: Any) -> None:
         formats = (each.format.name if isinstance(each, Packed) else dtype_name(each.dtype) for each in weights)
-        with enter(Matmul(len(out), *weights[0].shape, tuple(formats))):
+        with enter(Matmul(len(out), out.shape[1], x.shape[1], tuple(formats))):
             multiply(arch, x, weights, out, **options)
 
     planning.derived.clear()
