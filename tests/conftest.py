@@ -1,9 +1,14 @@
 """With a GPU the kernels run on it. Without one they run in Triton's interpreter."""
 
+import gc
 import os
 import tempfile
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # read at import, here and in each process that a test starts
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
 import torch
 
 HAS_GPU = torch.cuda.is_available()
@@ -13,6 +18,22 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 _TABLES = tempfile.TemporaryDirectory()  # so that no test, and no process that one starts, meets the user's own
 os.environ["TRUETILE_TABLES"] = _TABLES.name
+
+
+def pytest_configure(config):
+    """A worker that runs out of tests takes another's. `addopts` could say so only where xdist is installed."""
+    if config.getoption("dist", None) == "load":
+        config.option.dist = "worksteal"
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector from walking torch, Triton and transformers again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

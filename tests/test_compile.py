@@ -56,6 +56,7 @@ def test_a_kernel_is_found_by_its_launch_or_by_its_wait(tmp_path):
     assert kernels_in_source(tmp_path) == {f"{tmp_path.name}.one.waits", f"{tmp_path.name}.one.runs"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("chip", SUBSET)
 def test_default_plans_pass_and_every_control_is_caught(chip, tmp_path):
     ops, file = SUBSET[chip].split(), tmp_path / "receipt.json"
