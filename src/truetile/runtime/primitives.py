@@ -34,6 +34,20 @@ def await_inputs(BRIEF: tl.constexpr = False) -> None:
 
 
 @triton.jit
+def prefetch_lines(pointers: tl.tensor) -> None:
+    """Ask L2 for the memory at each pointer. This may precede `await_inputs`, and does nothing before Hopper."""
+    if overlaps_launches():
+        operands = [pointers.to(tl.int64)]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", operands, tl.int32, False, 1)
+
+
+@triton.jit
+def peek(pointer: tl.tensor) -> tl.tensor:
+    """The 32 bits at an address, which before `await_inputs` may be any. They may only choose what is prefetched."""
+    return tl.inline_asm_elementwise("ld.global.cv.b32 $0, [$1];", "=r,l", [pointer.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
 def halve_to(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Add the two halves of each row until WIDTH columns are left. Unlike in `tl.sum`, no layout alters the order."""
     for _ in tl.static_range(16):

@@ -6,10 +6,10 @@ import triton.language as tl
 from truetile.formats.dense import Strided
 from truetile.ops.linear.kernels import Sizes, Source, chain
 from truetile.ops.linear.rounding import combine
-from truetile.runtime.primitives import await_inputs
+from truetile.runtime.primitives import await_inputs, overlaps_launches, peek
 
 
-@triton.jit(do_not_specialize=["input_rows", "parts"])
+@triton.jit(do_not_specialize=["input_rows", "parts", "prefetch_depth"])
 def expert_matmul(
     x: Strided,
     order: tl.tensor,
@@ -25,6 +25,7 @@ def expert_matmul(
     pitch: int,
     columns: int,
     depth: int,
+    prefetch_depth: int,
     PAIRS_A_ROW: tl.constexpr,
     DECODER: tl.constexpr,
     UP_DECODER: tl.constexpr,
@@ -39,6 +40,11 @@ def expert_matmul(
     across = tl.cdiv(columns, PLAN.column_tile)
     tile, column = tl.program_id(0) // across, tl.program_id(0) % across * PLAN.column_tile
     lanes = tl.arange(0, PLAN.row_tile)
+    if PLAN.prefetch_mib > 0 and overlaps_launches():  # the product before this one has waited for the routing
+        likely = peek(tile_list + tile)
+        if (likely >= 0) & (likely < experts):
+            start = likely.to(tl.int64) * pitch
+            DECODER.prefetch(weight, start + column, start + columns, 0, prefetch_depth, PLAN.column_tile, DECODER)
     await_inputs()
     if order is None:
         expert = tl.load(tile_list + tile)

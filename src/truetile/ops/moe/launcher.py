@@ -95,7 +95,8 @@ def _multiply(
         copyable=weight.shape[0] < 2**30 and all(matrix is not None and is_aligned(matrix) for matrix in matrices),
         out_copyable=columns % 16 == 0,
     )
-    plan = PRODUCT(product_problem(work.problem, work.grouping, one), arch)
+    problem = product_problem(work.problem, work.grouping, one)
+    plan = PRODUCT(problem, arch)
     parts = ceil_div(work.grouping.row_tile, plan.row_tile)  # a chip may not hold a whole listed tile
     out = unwritten((work.pairs, columns), x.dtype, x.device)
     launch(
@@ -118,6 +119,7 @@ def _multiply(
         pitch,
         columns,
         depth,
+        plan.prefetch_depth(problem),
         pairs_a_row,
         weight.decoder,
         up and up.decoder,

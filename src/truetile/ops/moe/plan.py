@@ -71,9 +71,15 @@ def product_problem(problem: Problem, grouping: Grouping, one: matmul.Problem) -
 
 
 def products(problem: matmul.Problem, arch: Arch) -> list[matmul.MatmulPlan]:
-    """The tiles that suit, narrowest first. None prefetches, since no expert is known before the launch."""
+    plans = _tiles(problem, arch)
+    return list(dict.fromkeys([*plans, *(replace(plan, prefetch_mib=0) for plan in plans)]))
+
+
+def _tiles(problem: matmul.Problem, arch: Arch) -> list[matmul.MatmulPlan]:
+    """Narrowest first. Only the second product of unlisted pairs knows its experts in time to prefetch them."""
     if arch.family is not Family.HOPPER or problem.packed or problem.element_bytes != 2:
-        return list(dict.fromkeys(replace(plan, prefetch_mib=0) for plan in tiles_for(problem, arch)))
+        known = problem.rows == 1 and not problem.paired
+        return [plan if known else replace(plan, prefetch_mib=0) for plan in tiles_for(problem, arch)]
     plans = (
         matmul.MatmulPlan(
             row_tile=rows,
@@ -89,7 +95,7 @@ def products(problem: matmul.Problem, arch: Arch) -> list[matmul.MatmulPlan]:
 
 
 def pick_product(problem: matmul.Problem, arch: Arch) -> matmul.MatmulPlan:
-    return pick_tile(products(problem, arch), problem, arch)
+    return pick_tile(_tiles(problem, arch), problem, arch)
 
 
 @dataclass(frozen=True, kw_only=True)

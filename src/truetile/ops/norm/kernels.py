@@ -10,7 +10,7 @@ from truetile.arch import Arch
 from truetile.ops.norm.plan import Problem, planner
 from truetile.planning import ceil_div
 from truetile.runtime.launch import launch
-from truetile.runtime.primitives import await_inputs, sum_neighbours
+from truetile.runtime.primitives import await_inputs, prefetch_lines, sum_neighbours
 
 
 class Matrix(NamedTuple):
@@ -67,6 +67,8 @@ def rms_norm_kernel(
     COLUMNS: tl.constexpr = PROBLEM.columns
     rows = tl.program_id(0).to(tl.int64) * PLAN.rows + tl.arange(0, PLAN.rows)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :].to(tl.int64)
+    if tl.program_id(0) == 0:  # later, the weights would queue behind all that the next matmul prefetches
+        prefetch_lines(_at(weight, 0, tl.minimum(tl.arange(0, (COLUMNS + 15) // 16).to(tl.int64) * 16, WIDTH - 1)))
     await_inputs()
     if WIDTH > COLUMNS:
         squares = tl.zeros(rows.shape, tl.float32)
