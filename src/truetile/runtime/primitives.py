@@ -44,7 +44,8 @@ def prefetch_lines(pointers: tl.tensor) -> None:
 @triton.jit
 def peek(pointer: tl.tensor) -> tl.tensor:
     """The 32 bits at an address, which before `await_inputs` may be any. They may only choose what is prefetched."""
-    return tl.inline_asm_elementwise("ld.global.cv.b32 $0, [$1];", "=r,l", [pointer.to(tl.int64)], tl.int32, False, 1)
+    LOAD: tl.constexpr = "{.reg .b32 peeked; ld.global.cv.b32 peeked, [$1]; mov.b32 $0, peeked;}"
+    return tl.inline_asm_elementwise(LOAD, "=r,l", [pointer.to(tl.int64)], tl.int32, False, 1)
 
 
 @triton.jit
