@@ -43,6 +43,11 @@ def packed_segment_depth(columns: int, depth: int) -> int:
     return ceil_div(depth, segments * SEGMENT_GRAIN) * SEGMENT_GRAIN
 
 
+def keeps_segments(widths: tuple[int, int], depth: int) -> bool:
+    """Whether two packed weights with these columns are summed in the same segments alone and as one."""
+    return len({packed_segment_depth(columns, depth) for columns in (*widths, sum(widths))}) == 1
+
+
 @dataclass(frozen=True)
 class AttentionNumerics:
     """Where attention's softmax steps and segments lie, in absolute key positions.

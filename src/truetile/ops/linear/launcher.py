@@ -141,7 +141,7 @@ def _run_gluon(arch: Arch, call: _Call, problem: Problem, plan: Scheduled | Stre
     from truetile.ops.linear.hopper.streamed import matmul_streamed
 
     x, weights, out, bias, residual, activation, _, _, joint = call
-    (rows, columns), segments = out.shape, problem.segments if plan.split else 1
+    (rows, columns), segments = out.shape, plan.sharers(problem)
     tiles = ceil_div(rows, plan.row_tile) * ceil_div(columns, plan.column_tile)
     arguments = (
         weights[0].stored,
@@ -164,7 +164,7 @@ def _run_gluon(arch: Arch, call: _Call, problem: Problem, plan: Scheduled | Stre
         partials = _partials(x.device, tiles, problem, plan)
         launch(
             matmul_streamed,
-            tiles * plan.sharers(problem),
+            tiles * segments,
             x.device,
             arch,
             plan,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from truetile.arch import KIB, Arch, Family
-from truetile.numerics import packed_segment_depth
+from truetile.numerics import keeps_segments
 from truetile.planning import Plan, ceil_div, ceil_power_of_two
 
 _BAND_ROWS = 2048  # with large tiles, the programs that run at once then cover a square of the output
@@ -29,9 +29,8 @@ def goes_abreast(arch: Arch, rows: int, depth: int, widths: tuple[int, int], che
 
     With few rows, a narrow weight's own launch is nearly all latency.
     """
-    segments = {packed_segment_depth(columns, depth) for columns in (*widths, sum(widths))}
     whole = widths[0] % _WIDEST_STREAMED == widths[1] % 16 == depth % (2 * PACKED_STEP) == 0 and min(widths) > 0
-    return arch.gluon and rows <= STREAMED_ROWS and whole and len(segments) == 1 and cheap[0] == cheap[1]
+    return arch.gluon and rows <= STREAMED_ROWS and whole and keeps_segments(widths, depth) and cheap[0] == cheap[1]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from truetile.checkpoints.source import Progress, silent
 from truetile.engine.limits import Limits
 from truetile.models.config import ModelConfig, describe
 from truetile.models.parts import Part, Present, all_fields
-from truetile.numerics import attention_numerics, packed_segment_depth
+from truetile.numerics import attention_numerics, keeps_segments
 from truetile.ops.linear.tiles import goes_abreast
 from truetile.tools.explain.call import ELEMENT_BYTES, Call, choice
 from truetile.tools.explain.calls import Attention, Embed, Gate, Linear, Moe, Norm, Rope, Sample
@@ -93,8 +93,7 @@ class Model:
         for name, columns, format in zip(parts, widths, formats, strict=True):
             if runs and runs[-1][2] == format:
                 names, before, _ = runs[-1]
-                segments = {packed_segment_depth(each, config.hidden) for each in (before, columns, before + columns)}
-                if format == DENSE or len(segments) == 1:
+                if format == DENSE or keeps_segments((before, columns), config.hidden):
                     runs[-1] = names + name, before + columns, format
                     continue
             runs.append((name, columns, format))

@@ -60,8 +60,7 @@ def matmul_streamed(
 
     With a joint, `up` holds the columns from there on. With neither that nor a pair, it repeats `weight`.
     """
-    SHARERS: gl.constexpr = 2 if PLAN.apart else FORM.segments
-    tile, segment = gl.program_id(0) // SHARERS, gl.program_id(0) % SHARERS
+    tile, segment = gl.program_id(0) // FORM.segments, gl.program_id(0) % FORM.segments
     down = gl.cdiv(rows, PLAN.row_tile)
     row, column = tile % down * PLAN.row_tile, tile // down * PLAN.column_tile
     if FORM.joint:  # the second weight is as a rule the dearer to decode, so it starts first
@@ -94,12 +93,12 @@ def matmul_streamed(
         own = gl.arange(0, PLAN.row_tile, gl.SliceLayout(0, total.type.layout))[None, :]
         across = gl.arange(0, PLAN.column_tile, gl.SliceLayout(1, total.type.layout))[:, None]
         live, within = own // 2 * 2 < rows - row, own // 2 * (2 * PLAN.column_tile) + 2 * across + own % 2
-        places = partials.sums + tile.to(gl.int64) * (SHARERS * WEIGHTS * BLOCK) + within
+        places = partials.sums + tile.to(gl.int64) * (FORM.segments * WEIGHTS * BLOCK) + within
         gl.store(places + segment * (WEIGHTS * BLOCK), total, live)
         if WEIGHTS == 2:
             gl.store(places + segment * (WEIGHTS * BLOCK) + BLOCK, up_total, live)
         barrier()  # one thread arrives for all
-        if gl.atomic_add(partials.arrivals + tile, 1, sem="acq_rel", scope="gpu") == SHARERS - 1:
+        if gl.atomic_add(partials.arrivals + tile, 1, sem="acq_rel", scope="gpu") == FORM.segments - 1:
             if PLAN.apart:
                 total = gl.load(places, live, 0.0, cache_modifier=".cg")
                 up_total = gl.load(places + BLOCK, live, 0.0, cache_modifier=".cg")
