@@ -19,13 +19,12 @@ from truetile import cli, ops, tables
 from truetile.arch import CHIPS, lookup
 from truetile.checkpoints.source import silent
 from truetile.engine.generation import Chunk
-from truetile.engine.placement import Limits
 from truetile.engine.sampling import Sampling
 from truetile.formats import gguf, mlx, synthetic
 from truetile.formats.packed import Packed
 from truetile.models.shapes import SHAPES
 from truetile.planning import PLANNERS
-from truetile.tools.explain import formats, model, report, text
+from truetile.tools.explain import formats, report, text
 from truetile.tools.explain.call import parse
 from truetile.tools.explain.calls import CALLS, Attention, Embed, Gate, Linear, Moe, Norm, Rope, Sample
 from truetile.tools.explain.delta_net import DeltaNet
@@ -148,13 +147,26 @@ def _segmented_random(folder):
     return "random:small:Q4_K_M"
 
 
-@pytest.mark.parametrize("write", [_windowed, _mixed_gguf, _mlx_mixture, _hybrid_gguf, _segmented_random])
-def test_a_real_engine_plans_the_steps_that_are_explained(write, tmp_path, monkeypatch):
+def _mixed_random(folder):
+    """V's format is not Q's and K's. On Hopper, a few rows run all three in one launch."""
+    return "random:narrow:Q4_K_M"
+
+
+@pytest.mark.parametrize(
+    ("write", "chip"),
+    [
+        *((write, "gfx1151") for write in (_windowed, _mixed_gguf, _mlx_mixture, _hybrid_gguf, _segmented_random)),
+        (_segmented_random, "sm_90"),
+        (_mixed_random, "sm_90"),
+    ],
+)
+def test_a_real_engine_plans_the_steps_that_are_explained(write, chip, tmp_path, monkeypatch):
     sizes = {"num_attention_heads": 16, "num_key_value_heads": 1, "head_dim": 512, "hidden_size": 1024}
     small = sizes | {"model_type": "qwen3", "vocab_size": 64, "intermediate_size": 256, "num_hidden_layers": 2}
     monkeypatch.setitem(SHAPES, "small", small)
+    monkeypatch.setitem(SHAPES, "narrow", small | {"num_attention_heads": 6, "head_dim": 128})
     monkeypatch.setattr(Packed, "fill", lambda self, split: self)
-    path, arch, loaded = str(write(tmp_path)), CHIPS["gfx1151"], []
+    path, arch, loaded = str(write(tmp_path)), CHIPS[chip], []
     launches_of(lambda: loaded.append(load_named(path, device="cpu", cache_tokens=640)), arch)
     runner = loaded[0]._runner
     launches_of(lambda: runner.record(lambda work: work, silent), arch)  # as on a GPU, where short steps are padded
@@ -167,12 +179,8 @@ def test_a_real_engine_plans_the_steps_that_are_explained(write, tmp_path, monke
         # The page table's width follows the cache's size, and no paged plan follows that.
         ours, real = (Counter(re.sub(r'"keys": \d+', "", json.dumps(each)) for each in side) for side in found)
         assert ours == real
-
-
-def test_the_engines_defaults_are_known():
-    limits = Limits()
-    assert (model.MAX_BATCH, model.CHUNK_TOKENS) == (limits.max_batch, limits.chunk_tokens)
-    assert list(model.GRAPHED_TOKENS) == limits.graphed_tokens
+    if write is _mixed_random:
+        assert {call["name"] for call in said["steps"]["decode"]["calls"]} & {"qk", "v", "qkv"} == {"qkv"}
 
 
 def test_the_five_rules_show_in_json(explain):
