@@ -11,6 +11,8 @@ from functools import partial
 
 import pytest
 import torch
+import triton
+from triton.backends.compiler import GPUTarget
 
 from truetile import cli
 from truetile.arch import lookup
@@ -144,6 +146,24 @@ def test_a_crash_or_a_hang_costs_only_that_contender():
     assert rows[0]["entries"]["hanging"]["failure"] == "hung for 3 s"
     assert rows[1]["entries"]["crashing"]["failure"] == "its process ended with status 9"
     assert rows[3]["entries"]["crashing"]["failure"].startswith("dropped")
+
+
+def test_a_peer_that_keeps_compiling_has_not_hung(tmp_path, monkeypatch):
+    (source := tmp_path / "empty.ttir").write_text("module { tt.func public @empty() { tt.return } }")
+    compile_one = partial(triton.compile, str(source), GPUTarget("hip", "gfx942", 64), {"enable_fp_fusion": False})
+    compile_one()
+    untried = [0.25] * 16
+
+    def tuning(x, out):
+        while untried:
+            time.sleep(untried.pop())
+            compile_one()
+        torch.mul(x, 2, out=out)
+
+    monkeypatch.setitem(PEERS, "tuning", tuning)
+    with closing(Workers([Toy("a", ("tuning",))], CPU, 1, patience=3)) as workers:
+        (row,) = workers.run([0], False, time.monotonic() + 60)
+    assert row["entries"]["tuning"].get("failure") is None and ratio(row)
 
 
 def test_a_suite_run_in_parts_makes_one_file(tmp_path, capsys):

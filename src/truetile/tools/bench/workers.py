@@ -7,6 +7,7 @@ time. A contender that crashes or hangs takes only its process with it, and the 
 import contextlib
 import gc
 import multiprocessing
+import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
@@ -19,7 +20,7 @@ import torch
 
 import truetile
 from truetile.errors import DeviceError, TruetileError
-from truetile.runtime.device import arch_of
+from truetile.runtime.device import arch_of, triton_version
 from truetile.tools.bench import timing
 from truetile.tools.bench.results import Role, Row, one_line
 from truetile.tools.bench.workload import Order, Workload
@@ -27,7 +28,7 @@ from truetile.tools.bench.workload import Order, Workload
 # Forked children need not import torch again. The parent never touches the GPU, or they could not.
 FORK = multiprocessing.get_context("fork")
 
-PATIENCE_SECONDS = 60  # a process that is silent for this long has hung
+PATIENCE_SECONDS = 60  # a process that neither reports nor compiles for this long has hung
 _STRIKES = 2  # a contender that ends this many processes is dropped from the suite
 
 
@@ -123,8 +124,8 @@ class Workers:
             except (EOFError, OSError):
                 worker.process.join(5)
                 kind, content = "broken", f"its process ended with status {worker.process.exitcode}"
-            if kind == "trying":
-                worker.blamed, worker.heard = content, time.monotonic()
+            if kind in ("trying", "compiled"):
+                worker.blamed, worker.heard = content if kind == "trying" else worker.blamed, time.monotonic()
                 continue
             busy.remove(worker)
             if kind == "broken":
@@ -151,6 +152,7 @@ def _serve(pipe: Connection, parents_end: Connection, workloads: Sequence[Worklo
     gc.freeze()  # so that collecting after each task takes no time
     try:
         _open(device)
+        _report_compiles(pipe)
         while True:
             task, *arguments = pipe.recv()
             if isinstance(task, str):
@@ -178,6 +180,21 @@ def _open(device: torch.device) -> None:
         torch.cuda.set_device(device)
         torch.cuda.set_stream(torch.cuda.Stream())  # graphs are captured on the stream that warmed their calls
         timing.durations([lambda: None], device)
+
+
+def _report_compiles(pipe: Connection) -> None:
+    """A peer's first call can spend minutes in Triton's autotuner, one compile after another."""
+    if triton_version() is None:
+        return
+    import triton
+
+    sending = threading.Lock()  # our own kernels compile in several threads
+
+    def report(**event: Any) -> None:
+        with sending:
+            pipe.send(("compiled", None))
+
+    triton.knobs.compilation.listener = report
 
 
 def _measure(workload: Workload, order: Order) -> Row:
