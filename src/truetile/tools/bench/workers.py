@@ -124,8 +124,10 @@ class Workers:
             except (EOFError, OSError):
                 worker.process.join(5)
                 kind, content = "broken", f"its process ended with status {worker.process.exitcode}"
+            worker.heard = time.monotonic()
+            if kind == "trying":
+                worker.blamed = content
             if kind in ("trying", "compiled"):
-                worker.blamed, worker.heard = content if kind == "trying" else worker.blamed, time.monotonic()
                 continue
             busy.remove(worker)
             if kind == "broken":

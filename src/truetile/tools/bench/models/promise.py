@@ -34,7 +34,7 @@ class Cost(ModelTest):
         lengths = {call: length for call, length in self.settled.items() if call in choices and length is not None}
         unsettled = {call: options for call, options in choices.items() if call not in self.settled}
         if order.device.type == "cuda":
-            compile_choices(step, unsettled, order)
+            compile_choices(step, unsettled)
         promised = step.logits().double()
         check = Check(lambda: promised, lambda outputs: outputs[0], _TOLERANCE)
 
@@ -69,11 +69,11 @@ class Cost(ModelTest):
         return {"tokens": self.trial.tokens, "rounds": rounds, "entries": heat.entries | tried}
 
 
-def compile_choices(step: Step, choices: Mapping[Matmul | str, list[int]], order: Order) -> None:
+def compile_choices(step: Step, choices: Mapping[Matmul | str, list[int]]) -> None:
     """Side by side. One that does not compile is reported when it runs."""
     from truetile.runtime.compiling import compiling_ahead
 
-    with suppress(Exception), compiling_ahead(lambda done, total: order.announce(None)):
+    with suppress(Exception), compiling_ahead():
         step.logits()
         for index in range(max(map(len, choices.values()), default=0)):
             with freedom.segmented({call: options[index] for call, options in choices.items() if options[index:]}):
