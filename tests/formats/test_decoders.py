@@ -65,6 +65,23 @@ def test_any_tile_gives_the_bits_of_the_decoded_matrix(name, dtype, columns, dep
     assert same_bits(packed, dense) and packed[:-3].all() and not packed[-3:].any()
 
 
+@pytest.mark.parametrize(("unit", "subnormal"), [(2**-24, True), (2**-14, True), (0.00396, True), (0.00398, False)])
+def test_q4_k_reads_codes_as_subnormals_while_no_scale_overflows(unit, subnormal, device):
+    blocks = Draw(device).integers(256, 64, 144).to(torch.uint8)
+    blocks[:, :2], blocks[:, 3] = torch.tensor([-unit], dtype=FP16, device=device).view(torch.uint8), 0x21
+    blocks[0, 4:16] = 255  # the largest step is 63
+    table, rows = from_gguf("Q4_K", blocks, 256, FP32), torch.arange(64, device=device)
+    assert table.decoder.subnormal == subnormal
+    assert torch.equal(truetile.embed(rows, table), table.decode())
+
+
+def test_a_huge_q4_k_unit_whose_steps_are_zero_is_not_scaled(device):
+    blocks = torch.zeros(16, 144, dtype=torch.uint8, device=device)
+    blocks[:, :2] = torch.tensor([1.0], dtype=FP16, device=device).view(torch.uint8)
+    table = from_gguf("Q4_K", blocks, 256, FP32)
+    assert not table.decoder.subnormal and not truetile.embed(torch.arange(16, device=device), table).any()
+
+
 def uniform(rows, depth, code, scale, bias, dtype, device):
     words = torch.full((rows, depth // 8), code * 0x11111111, dtype=torch.int32, device=device)
     scales, biases = (torch.full((rows, depth // 32), each, dtype=dtype, device=device) for each in (scale, bias))

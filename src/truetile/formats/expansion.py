@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from truetile.formats.format import SUBNORMAL_FACTOR
 from truetile.formats.language import (
     constexpr_function,
+    interleave,
     jit,
     nvidia_generation,
     repeat,
@@ -41,10 +43,12 @@ def expand(words: tl.tuple, PAIRS: tl.constexpr, DECODER: tl.constexpr) -> tl.te
         fields += (_entries(words[index], PAIRS, field_of(DECODER, index)),)  # type: ignore[assignment]
     if DECODER.narrow and nvidia_generation() > 0:
         weights = _in_16_bits(low, high, fields[0], DECODER)  # type: ignore[misc]
+    elif DECODER.subnormal and nvidia_generation() > 0 and PAIRS >= 4:
+        weights = _in_32_bits(_as_subnormals(words[0]), fields, _subnormal_factor(), DECODER)
     elif DECODER.levels is None:
-        weights = _in_32_bits(low & LOW.mask | high, fields, DECODER)
+        weights = _in_32_bits(widen_pairs(low & LOW.mask | high), fields, DECODER.factor, DECODER)
     else:
-        weights = _in_32_bits(DECODER.levels(words[0], PAIRS), fields, DECODER)
+        weights = _in_32_bits(widen_pairs(DECODER.levels(words[0], PAIRS)), fields, DECODER.factor, DECODER)
     return weights
 
 
@@ -54,13 +58,37 @@ def _entries(words: tl.tensor, PAIRS: tl.constexpr, FIELD: tl.constexpr) -> tl.t
     return spread(words, (PAIRS * 8 + FIELD.span - 1) // FIELD.span, FIELD.bits) & FIELD.mask
 
 
+@constexpr_function
+def _subnormal_factor() -> float:
+    return SUBNORMAL_FACTOR
+
+
+@constexpr_function
+def _subnormal_assembly() -> str:
+    """One instruction takes a code from its byte: a permute for the low ones, and on another pipe a dot product."""
+    steps = ["shl.b32 low, $8, 3", "and.b32 low, low, 0x78787878", "and.b32 high, $8, 0xf0f0f0f0"]
+    for byte in range(4):
+        steps.append(f"prmt.b32 ${2 * byte}, low, 0, 0x4{byte}44")
+        steps.append(f"dp2a.{('lo', 'hi')[byte // 2]}.u32.u32 ${2 * byte + 1}, {0x8000 << byte % 2 * 16}, high, 0")
+    return f"{{.reg .b32 low, high; {'; '.join(steps)};}}"
+
+
 @jit
-def _in_32_bits(pairs: tl.tensor, fields: tl.tuple, DECODER: tl.constexpr) -> tl.tensor:
-    """`pairs` holds two float16 a word, each `(level + zero) / factor`. Undoing those powers of two is exact."""
-    PAIRS: tl.constexpr = pairs.shape[2]
-    levels, scaling = widen_pairs(pairs), DECODER.scaling(fields, DECODER.factor)
+def _as_subnormals(words: tl.tensor) -> tl.tensor:
+    """Every code of a plane of 4 bits, over SUBNORMAL_FACTOR, as [any, any, pairs, 2]."""
+    codes = tl.inline_asm_elementwise(_subnormal_assembly(), "=r," * 8 + "r", [words], (tl.int32,) * 8, True, 1)
+    first = interleave(interleave(codes[0], codes[2]), interleave(codes[1], codes[3]))
+    second = interleave(interleave(codes[4], codes[6]), interleave(codes[5], codes[7]))
+    return tl.join(first, second).to(tl.float32, bitcast=True)
+
+
+@jit
+def _in_32_bits(levels: tl.tensor, fields: tl.tuple, FACTOR: tl.constexpr, DECODER: tl.constexpr) -> tl.tensor:
+    """`levels` holds pairs of float32, each `(level + zero) / FACTOR`. Undoing those powers of two is exact."""
+    PAIRS: tl.constexpr = levels.shape[2]
+    scaling = DECODER.scaling(fields, FACTOR)
     if DECODER.zero != 0:
-        scaling = (scaling[0], scaling[0] * (-1.0 / DECODER.factor * DECODER.zero))
+        scaling = (scaling[0], scaling[0] * (-1.0 / FACTOR * DECODER.zero))
     scales = _for_each_weight(scaling[0], PAIRS)
     if len(scaling) == 1:
         weights = levels * scales

@@ -11,6 +11,8 @@ from truetile.formats.slabs import Field, Layout
 
 # Read as a float16, a small integer is itself over this. Widening that is cheaper than converting the integer.
 INTEGER_FACTOR = 2.0**24
+# Set in bits 19 to 22 of a float32, a code of 4 bits is itself over this. That needs no widening either.
+SUBNORMAL_FACTOR = 2.0**130
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Format:
     scaling: Scaling = field(repr=False, compare=False)
     zero: int = 0  # without `levels`, a code stands for itself less this, which is 0 or a power of two
     levels: Levels | None = field(default=None, repr=False, compare=False)
+    # If set, codes of 4 bits may be read as subnormals. It gives, from the scale fields, all that FACTOR multiplies.
+    magnitudes: Callable[..., torch.Tensor] | None = field(default=None, repr=False, compare=False)
 
     @cached_property
     def layout(self) -> Layout:
@@ -70,7 +74,12 @@ class Format:
         return (weights.add_(offsets[0][..., None]) if offsets else weights).flatten(1)
 
     def rounds_alike(self, dtype: torch.dtype, *fields: torch.Tensor) -> torch.Tensor | bool:
-        """Whether one FMA in `dtype` is sure to give what rounding the float32 result would."""
+        """Whether the shorter arithmetic is sure to give what rounding the float32 result would.
+
+        That is one FMA in `dtype` or, on subnormal codes, one in float32 whose scale must not overflow.
+        """
+        if self.magnitudes is not None:
+            return (self.magnitudes(*fields).abs() < 2.0**128 / SUBNORMAL_FACTOR).all()
         precision = 8 if dtype is torch.bfloat16 else 11
         if dtype is not self.scaling.narrow_type or self.levels is not None or self.bits >= precision:
             return False

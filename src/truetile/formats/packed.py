@@ -13,8 +13,8 @@ from truetile.errors import InputError, UnsupportedError
 from truetile.formats.format import Format
 from truetile.formats.language import tl
 from truetile.formats.slabs import BAND_ROWS
-from truetile.formats.tiles import decoder_of
-from truetile.formats.weight import Decoder, Weight
+from truetile.formats.tiles import SlabDecoder, decoder_of
+from truetile.formats.weight import Weight
 from truetile.runtime.checks import FLOATS, dtype_name
 
 _DEEPEST = 2**28  # an offset within a band is 32-bit
@@ -53,13 +53,13 @@ class Packed(Weight):
             )
         if shape[1] > _DEEPEST:
             raise UnsupportedError(f"a {format.name} matrix of depth {shape[1]} is too deep: keep it within 2^28")
+        self.narrow = words is None  # `Format.rounds_alike` holds of every row written so far
         if words is None:
             words = torch.zeros(format.layout.shape(*shape), dtype=torch.int32, device=device)
         elif (words.shape, words.dtype, words.is_contiguous()) != (format.layout.shape(*shape), torch.int32, True):
             raise InputError(f"words are not those of a {format.name} matrix of shape {shape}: pass them unchanged")
         self.words, self._name = words, f"{format.name}, {shape[0]} x {shape[1]}"
         self.format, self.shape, self.dtype, self.device = format, shape, dtype, self.words.device
-        self.narrow = True  # 16-bit arithmetic decodes every row written so far to the same values as float32
 
     @property
     def label(self) -> str:
@@ -75,8 +75,8 @@ class Packed(Weight):
         return Slabs(self.words, self.words.shape[1] * self.words.shape[2])
 
     @property
-    def decoder(self) -> Decoder:
-        return decoder_of(self.format, self.dtype, self.narrow and self.dtype is self.format.scaling.narrow_type)
+    def decoder(self) -> SlabDecoder:
+        return decoder_of(self.format, self.dtype, self.narrow)
 
     def fill(self, split: Callable[[slice], Sequence[torch.Tensor]]) -> Packed:
         """Write every row, a slice at a time. `split` gives those rows' unsigned codes, and then their scale fields."""

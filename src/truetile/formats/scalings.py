@@ -94,6 +94,10 @@ def _nested_affine(
     scales: tl.tensor, minimums: tl.tensor, shared: tl.tensor, FACTOR: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     unit, minimum_unit = halves(shared, tl.float16)
-    unit = repeat(unit.to(tl.float32) * FACTOR, scales.shape[2])
+    if FACTOR < 2.0**128:
+        unit = unit.to(tl.float32) * FACTOR
+    else:  # it is no float32
+        unit = unit.to(tl.float32) * 2.0**64 * (FACTOR / 2.0**64)
+    unit = repeat(unit, scales.shape[2])
     minimum_unit = repeat(minimum_unit.to(tl.float32) * -1.0, scales.shape[2])
     return unit * scales.to(tl.float32), minimum_unit * minimums.to(tl.float32)

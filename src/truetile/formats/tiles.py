@@ -25,12 +25,14 @@ class SlabDecoder(Decoder):
     zero: int
     factor: float
     exact: bool
-    narrow: bool
+    narrow: bool  # NVIDIA decodes in 16-bit arithmetic
+    subnormal: bool  # or reads the codes as subnormal float32
     dtype: Any
 
 
 @cache
-def decoder_of(format: Format, dtype: torch.dtype, narrow: bool) -> SlabDecoder:
+def decoder_of(format: Format, dtype: torch.dtype, proved: bool) -> SlabDecoder:
+    """`proved` is what `Format.rounds_alike` found of the matrix."""
     return SlabDecoder(
         _tile,
         _prefetch,
@@ -41,7 +43,8 @@ def decoder_of(format: Format, dtype: torch.dtype, narrow: bool) -> SlabDecoder:
         zero=(format.levels or format).zero,
         factor=format.levels.factor if format.levels else INTEGER_FACTOR,
         exact=format.scaling.exact,
-        narrow=narrow,
+        narrow=proved and dtype is format.scaling.narrow_type,
+        subnormal=proved and format.magnitudes is not None,
         dtype=getattr(tl, dtype_name(dtype)),
     )
 

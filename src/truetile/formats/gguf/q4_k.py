@@ -6,6 +6,8 @@ from truetile.formats.format import Format
 from truetile.formats.gguf.blocks import Quantised, unpack, word
 from truetile.formats.scalings import nested_affine
 
+_SCALING = nested_affine(32, 8)
+
 
 def widen_steps(steps: torch.Tensor) -> torch.Tensor:
     """Twelve bytes as eight entries, each a scale in its low byte and a minimum in the next."""
@@ -18,4 +20,9 @@ def _split(shared: torch.Tensor, steps: torch.Tensor, codes: torch.Tensor) -> tu
     return unpack(codes, 4, 32), widen_steps(steps), word(shared)
 
 
-TYPE = Quantised(Format("Q4_K", 4, nested_affine(32, 8)), (4, 12, 128), _split)
+def _magnitudes(steps: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
+    """A step of zero counts as one, since the shared unit is scaled before it."""
+    return _SCALING.reference(steps | 1, shared)[0]
+
+
+TYPE = Quantised(Format("Q4_K", 4, _SCALING, magnitudes=_magnitudes), (4, 12, 128), _split)
