@@ -13,6 +13,7 @@ from attention_kit import DTYPE, integers, running, starts, visible
 import truetile
 from truetile.ops.attention import dispatch, items, kernels, work
 from truetile.ops.attention.arguments import Results, Sizes, revealed
+from truetile.ops.attention.hopper.plan import LONE_PACE
 from truetile.ops.attention.items import from_ranges, locate, to_ranges
 from truetile.planning import Plan, ceil_div
 from truetile.runtime.device import arch_of
@@ -28,6 +29,7 @@ class Launches:
 
     lists: int = 0
     arguments: tuple = ()
+    as_on_hopper: bool = False  # list for its scheduled kernel, which does not run in the interpreter
 
     def argument(self, kind):
         return next(value for value in self.arguments if isinstance(value, kind))
@@ -40,7 +42,9 @@ def launches(monkeypatch, device):
     def noting(kernel, programs, device, arch, plan, *arguments):
         if kernel is work.list_work:
             seen.lists += 1
-            launch(kernel, programs, device, arch, plan, *arguments)
+            named = dict(zip(kernel.arg_names, arguments, strict=True))
+            named |= {"units": 132, "PACE": LONE_PACE} if seen.as_on_hopper else {}
+            launch(kernel, programs, device, arch, plan, *named.values())
         elif kernel is kernels.attend:
             seen.arguments, seen.plan = arguments, plan
             seen.work = arguments[kernel.arg_names.index("work")]
@@ -133,6 +137,25 @@ def test_a_skewed_batch_is_balanced_and_an_even_one_is_not_split(launches, devic
     assert max(spans) <= 2048
     count = 8 * arch_of(device).compute_units
     assert len(entries_of(list_paged([(1, 2000)] * count, device).entries)) == count
+
+
+@pytest.mark.parametrize(
+    ("rounds", "keys", "others", "split"),
+    [
+        (0.97, 4000, [], False),
+        (1.9, 4000, [], False),
+        (0.97, 4000, [(0, 0)] * 20, False),  # a graph's padding
+        (0.05, 250, [], False),
+        (0.05, 4000, [], True),
+        (1.1, 4000, [], True),  # the second round would leave memory idle
+        (0.9, 4000, [(1, 30000)], True),
+        (0.9, 4000, [(100, 100)], True),
+    ],
+)
+def test_decodes_stay_whole_where_they_keep_memory_busy(rounds, keys, others, split, launches, device):
+    launches.as_on_hopper = True
+    built = list_paged([(1, keys)] * int(rounds * 132) + others, device)
+    assert (built.entries[1].item() > 0) == split
 
 
 def test_a_list_runs_long_tiles_first(launches, device):

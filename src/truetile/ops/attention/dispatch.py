@@ -11,7 +11,7 @@ from truetile.errors import UnsupportedError
 from truetile.ops.attention import items, kernels, results, work
 from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, view_of
 from truetile.ops.attention.call import FP8, UNBOUNDED, Call
-from truetile.ops.attention.hopper.plan import ScheduledPlan
+from truetile.ops.attention.hopper.plan import LONE_PACE, ScheduledPlan
 from truetile.ops.attention.plan import merge_planner, planner
 from truetile.ops.attention.records import AttentionPlan, Problem, Traits, head_blocks
 from truetile.planning import Plan, ceil_div
@@ -21,6 +21,7 @@ _LOG2E = math.log2(math.e)
 _SECTION_BYTES = 16 * 2**20  # the keys and values that a masked dense grid keeps in L2 at a time
 _LISTED_SECTION = 32
 _SPARE_PROGRAMS = 8  # for each compute unit, to take the items that splitting adds
+_MERGING_WARPS = 16  # for each compute unit: as many as are resident at once, since often none has anything to merge
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,8 @@ def attend(call: Call, arch: Arch) -> None:
         inputs = (view_of(call.q), view_of(call.k), view_of(call.v), call.page_table, entries)
         launch(kernels.attend, programs, device, arch, plan, *inputs, *shared, plan)
     if listed is not None and plan.split:
-        programs = min(batch * queries * heads, _SPARE_PROGRAMS * arch.compute_units)
         merging = merge_planner(traits.value_width, arch)
+        programs = min(batch * queries * heads, _MERGING_WARPS * arch.compute_units // merging.warps)
         launch(results.merge_segments, programs, device, arch, merging, entries, listed.merges, *shared, merging)
 
 
@@ -173,7 +174,8 @@ def _work_list(
     places = tuple(
         None if tensor is None else (tensor.data_ptr(), tensor.stride(0), tensor.dtype) for tensor in sources
     )
-    key = (places, traits, plan.tokens, plan.split, sizes[:10], slots)
+    pace = LONE_PACE if plan.split and isinstance(plan, ScheduledPlan) else 0.0
+    key = (places, traits, plan.tokens, plan.split, pace, sizes[:10], slots)
     versions = tuple(None if tensor is None or tensor.is_inference() else tensor._version for tensor in sources)
     built: WorkList | None = None if call.work is None else call.work._built.get(key)
     if built is not None and built.versions == versions:
@@ -183,7 +185,7 @@ def _work_list(
     merges = torch.empty(slots * work.MERGE.value, dtype=torch.int32, device=device) if plan.split else None
     lengths = (None if tensor is None else tensor.contiguous() for tensor in sources)
     arguments = (entries, merges, *lengths, sizes.disguised(), arch.compute_units, slots, room, traits, plan.tokens)
-    launch(work.list_work, ceil_div(call.sequences, work.OWN.value), device, arch, Plan(warps=4), *arguments)
+    launch(work.list_work, ceil_div(call.sequences, work.OWN.value), device, arch, Plan(warps=4), *arguments, pace)
     built = WorkList(entries, merges, sources, versions)
     if call.work is not None:
         call.work._built[key] = built

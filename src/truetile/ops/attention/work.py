@@ -15,6 +15,8 @@ OWN = tl.constexpr(8)  # the sequences whose entries one program writes
 _SCAN = tl.constexpr(256)
 _AHEAD = tl.constexpr(2**30)  # above any span
 _WRITE = tl.constexpr(16)
+# Splitting costs about this part of a compute unit's share of the keys, and the time of so many keys more.
+_SPLIT_COST, _SPLIT_KEYS = tl.constexpr(0.1), tl.constexpr(150.0)
 
 
 class Lengths(NamedTuple):
@@ -79,17 +81,41 @@ def _rank(sequences: Sequences, parts: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fair_share(
-    lengths: Lengths, sizes: Sizes, units: tl.tensor, slots: tl.tensor, TRAITS: tl.constexpr, TOKENS: tl.constexpr
+    lengths: Lengths,
+    sizes: Sizes,
+    units: tl.tensor,
+    slots: tl.tensor,
+    TRAITS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    PACE: tl.constexpr,
 ) -> tl.tensor:
-    """The keys that each compute unit must get through, raised until the splits that follow from it fit in `slots`."""
+    """The keys that each compute unit must get through, raised until the splits that follow from it pay and fit."""
     total = tl.zeros((_SCAN,), tl.float32)
+    longest, live = total, tl.zeros((_SCAN,), tl.int32)
     for start in range(0, sizes.sequences, _SCAN):
         some = _read(start + tl.arange(0, _SCAN), lengths, sizes, TRAITS, TOKENS)
-        total += some.tiles.to(tl.float32) * some.span
+        keys = some.tiles.to(tl.float32) * some.span
+        total, live = total + keys, live + (keys > 0).to(tl.int32)
+        longest = tl.maximum(longest, tl.where(some.tiles > 1, _AHEAD, keys))  # a prompt's tiles are never even
     share = tl.maximum(tl.sum(total) * sizes.head_blocks / units, 1.0)
+    if PACE > 0:
+        items = tl.maximum(tl.sum(live), 1) * sizes.head_blocks
+        if _idle_keys(share, tl.max(longest), items, units, PACE) <= _SPLIT_COST * share + _SPLIT_KEYS:
+            share = tl.maximum(share, 2.0 * tl.max(longest))
     while _slots_wanted(lengths, sizes, share, TRAITS, TOKENS) > slots:
         share *= 2.0
     return share
+
+
+@triton.jit
+def _idle_keys(share: tl.tensor, longest: tl.tensor, items: tl.tensor, units: tl.tensor, PACE: tl.constexpr) -> Any:
+    """How long memory would idle if no decode were split, in the time that a key takes on a busy chip.
+
+    A compute unit alone takes PACE of that time, so PACE of the units keep memory busy. It idles while the longest
+    item ends, and in a last round with fewer than those.
+    """
+    mean, last_round = share * units / items, ((items - 1) % units + 1) / units
+    return PACE * (longest - mean) + tl.maximum(PACE - last_round, 0.0) * mean
 
 
 @triton.jit
@@ -121,6 +147,7 @@ def list_work(
     room: tl.tensor,
     TRAITS: tl.constexpr,
     TOKENS: tl.constexpr,
+    PACE: tl.constexpr,
 ) -> None:
     """One program writes the entries of OWN sequences. It finds their place from all lengths, and waits for none.
 
@@ -128,7 +155,7 @@ def list_work(
     are short, fill in at the end. In a paged batch, the tiles of prompts alternate with those of decodes, since the
     first wait on the matrix unit and the second on memory.
 
-    `room` is how many entries the list holds, and `merges` is None if nothing may split.
+    `room` is how many entries the list holds, and `merges` is None if nothing may split. A PACE of 0 is unknown.
     """
     await_inputs()
     sizes, lengths = revealed(disguised), Lengths(query_starts, query_lengths, key_starts, key_lengths)
@@ -136,7 +163,7 @@ def list_work(
     own = _read(ids, lengths, sizes, TRAITS, TOKENS)
     parts = tl.full((OWN,), 1, tl.int32)
     if merges is not None:
-        share = _fair_share(lengths, sizes, units, slots, TRAITS, TOKENS)
+        share = _fair_share(lengths, sizes, units, slots, TRAITS, TOKENS, PACE)
         parts = _parts(own, share, TRAITS, TOKENS)
     rank = own.span if merges is None else _rank(own, parts)
 

@@ -11,6 +11,9 @@ from truetile.planning import Evidence, ceil_div, ceil_power_of_two
 WARPGROUP_ROWS = 64  # the rows of one wgmma
 # Registers a thread, by the number of computing warpgroups: at launch, for those, and for the other warps.
 REGISTERS = {1: (168, 248, 88), 2: (168, 232, 40), 3: (128, 160, 32)}
+# A decode's time on a compute unit that has memory to itself, over its time when all share it: 0.44 on an H100, and
+# by its bandwidth 0.6 on an H200.
+LONE_PACE = 0.55
 _HEIGHTS = tuple(warpgroups * WARPGROUP_ROWS for warpgroups in REGISTERS)
 
 # What a key tile takes with one, two and three warpgroups, and what starting and ending an item adds, in such steps.
