@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from tiny_models import write_tiny_model
 
 from truetile import cli, tables
 from truetile.arch import CHIPS
-from truetile.planning import Plan, Planner, reread_tables
+from truetile.planning import PLANNERS, Plan, Planner, reread_tables
 from truetile.runtime import device as devices
 from truetile.runtime.launch import watching
 from truetile.tools.bench.contest import Contest
@@ -25,7 +25,8 @@ from truetile.tools.explain.model import read_model
 from truetile.tools.tune import workloads
 from truetile.tools.tune.made import Made
 from truetile.tools.tune.run import tune
-from truetile.tools.tune.trial import DEFAULT, TWIN, Trial
+from truetile.tools.tune.trial import DEFAULT, TWIN, Timing, Trial
+from truetile.tools.tune.verdicts import winner
 
 ARCH, CPU = CHIPS["gfx942"], torch.device("cpu")
 PLANNER = Planner("tuned toy", lambda *_: [Plan(warps=n) for n in (1, 2, 3, 4)], lambda *_: Plan(warps=1))
@@ -104,6 +105,15 @@ def test_only_wins_beyond_the_noise_in_both_heats_are_kept(run):
 def test_a_plan_that_several_workloads_share_must_lose_on_none(run):
     run({Toy(1): {2: 40, 3: 90, 4: 30}, Toy(1, 2, ((4, "error"),)): {2: 105, 3: 101}})
     assert warps(1) == [3]
+
+
+def test_attention_keeps_its_merge_however_much_faster_even_lengths_are_without():
+    call = Attention(batch=32, queries=1, keys=512, q_heads=32, kv_heads=8, head_size=128, page_size=128)
+    (slot,) = (slot for slot in Trial(Made(call)).slots(ARCH) if slot.op == "attention")
+    default = PLANNERS["attention"].rule(slot.problem, ARCH)
+    unmerged, deeper = replace(default, split=False), replace(default, stages=default.stages + 1)
+    timing = Timing(1e-5, 0.02, {(slot, unmerged): 1.3, (slot, deeper): 1.1}, {})
+    assert winner(slot, [timing]) == (deeper, pytest.approx(1.1))
 
 
 def test_tuning_again_starts_from_the_rule_and_keeps_other_rows(run):

@@ -19,7 +19,7 @@ from truetile.tools.bench.workers import Workers
 from truetile.tools.tune import verdicts
 from truetile.tools.tune.trial import OTHER_BITS, Slot, Timer, Timing, Trial, interleaved
 
-_BATCH, _MOST_JOBS = 12, 16  # the workloads that compile together, and the processes that share them
+_FIRST_BATCH, _MOST_JOBS = 12, 16  # the workloads that first compile together, and the processes that share them
 _PATIENCE_SECONDS = 120
 _MOST_LINES = 12  # of each kind, in the summary
 
@@ -46,14 +46,15 @@ def tune(
         say(f"the earlier table could not be used, and is now {kept}")
     with without_own_table(), closing(Workers(trials, device, 1, _PATIENCE_SECONDS)) as workers:
         say(f"tuning {len(trials)} workloads on {arch.name}, for about {seconds:g} s at most")
-        ledger, deadline = _Ledger(trials, arch), started + seconds
+        ledger, deadline, compiled = _Ledger(trials, arch), started + seconds, 0
         for index, trial in enumerate(trials):
-            if index % _BATCH == 0 and device.type == "cuda" and time.monotonic() < deadline:
+            if index == compiled and device.type == "cuda" and time.monotonic() < deadline:
                 from truetile.tools.bench.ahead import compile_ahead
 
                 say("compiling")
                 jobs = min(os.cpu_count() or 1, _MOST_JOBS)
-                compile_ahead(trials[index : index + _BATCH], arch, True, jobs, deadline)
+                compiled += max(compiled, _FIRST_BATCH)  # later workloads mostly share their binaries
+                compile_ahead(trials[index:compiled], arch, True, jobs, deadline)
             for row in workers.run([index], True, deadline):
                 if "timing" in row:
                     ledger.add(index, row["timing"])

@@ -6,6 +6,7 @@ from itertools import permutations
 from statistics import geometric_mean
 from typing import Any
 
+from truetile.ops.attention.records import AttentionPlan
 from truetile.planning import Plan
 from truetile.tools.bench.contest import Contest
 from truetile.tools.tune.made import Made
@@ -15,10 +16,18 @@ Win = tuple[Plan, float]  # and its speedup
 Winners = Mapping[Slot, Win | None]
 
 
+def may_keep(slot: Slot, plan: Plan) -> bool:
+    """Without its merge, attention is a little faster on even lengths and many times slower on skewed ones.
+
+    No row can tell the two apart, since lengths stay on the device.
+    """
+    return not isinstance(plan, AttentionPlan) or plan.split or not slot.problem.traits.segmented
+
+
 def winner(slot: Slot, timings: Sequence[Timing]) -> Win | None:
     """The plan with the best mean speedup, if that is beyond the noise and it loses beyond the noise on no workload."""
     means = {}
-    for plan in (plan for place, plan in timings[0].speedups if place == slot):
+    for plan in (plan for place, plan in timings[0].speedups if place == slot and may_keep(slot, plan)):
         results = [(timing.speedups.get((slot, plan), 0.0), timing.noise) for timing in timings]
         if all(speedup * (1 + noise) > 1 for speedup, noise in results):
             mean = geometric_mean(speedup for speedup, _ in results)
