@@ -57,4 +57,7 @@ with idle_driver() as driver:
             repeat = launches_of(driver, second, made)
         assert repeat == long_way, (repeat, long_way)
         assert {launch.stream for launch in repeat} == {2} and repeat[0].parameters != recorded[0].parameters
+        triton.knobs.runtime.launch_enter_hook.add(hook := mock.Mock())  # as a profiler does
+        assert launches_of(driver, second, made) == long_way and hook.call_count == 1
+        triton.knobs.runtime.launch_enter_hook.remove(hook)
         print(len(repeat))

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from triton.runtime import _allocation
+from triton import knobs
+from triton.runtime import _allocation, driver
 from triton.runtime.jit import JITCallable
 
 from truetile.arch import Arch, Family
@@ -82,15 +83,35 @@ def start(kernel: Any, device: torch.device, arguments: Sequence[Any], options: 
 
 def start_keeping(
     kernel: Any, device: torch.device, arguments: Sequence[Any], options: dict[str, Any]
-) -> Callable[[Sequence[Any]], Any]:
+) -> tuple[Callable[[Sequence[Any]], Any], bool]:
     """`start`, and return what starts it again on arguments that differ only in addresses of the same alignment.
 
-    Those need the same binary, and looking it up is most of what a launch costs in Triton.
+    Those need the same binary, and looking it up is most of what a launch costs in Triton. The flag says whether an
+    address may stand for a tensor, which spares the launcher a question to the driver.
     """
     binary = start(kernel, device, arguments, options)
     if binary is None or len(arguments) < len(kernel.params):  # a binary knows no defaults
-        return partial(start, kernel, device, options=options)
-    return partial(_on_device, device, resolved(binary)[*options["grid"], 1, 1])
+        return partial(start, kernel, device, options=options), False
+    return _restarter(resolved(binary), options["grid"][0], device), True
+
+
+def _restarter(binary: Any, programs: int, device: torch.device) -> Callable[[Sequence[Any]], Any]:
+    """It goes straight to the launcher, unless the launch needs scratch, another device or a profiler's hooks."""
+    usual = partial(_on_device, device, binary[programs, 1, 1])
+    if getattr(binary.metadata, "global_scratch_size", 0):
+        return usual
+    run, function, packed, hooks = binary.run, binary.function, binary.packed_metadata, knobs.runtime
+    current_device, current_stream = driver.active.get_current_device, driver.active.get_current_stream
+    index = current_device() if device.index is None else device.index
+
+    def restart(arguments: Sequence[Any]) -> None:
+        on_enter, on_exit = hooks.launch_enter_hook, hooks.launch_exit_hook  # each a chain, a function or None
+        if getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit) or current_device() != index:
+            usual(arguments)
+        else:
+            run(programs, 1, 1, current_stream(index), function, packed, None, None, None, *arguments)
+
+    return restart
 
 
 def resolved(binary: Any) -> Any:

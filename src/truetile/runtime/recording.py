@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from truetile.runtime.launch import diverted, is_intercepted, start_keeping
 from truetile.runtime.memory import is_lasting, noted
 
 Tensors = list[Any]  # a call's inputs, each a tensor or None, and then its fresh tensors
-Maker = Callable[[Tensors], Any]
+Maker = Callable[[list[Any], Tensors], Any]  # gets what stands for each tensor as a pointer, and the tensors
 Places = dict[tuple[int, torch.dtype], int]  # a kernel sees only an address and a type, so a view stands for its tensor
 
 
@@ -23,6 +22,7 @@ class _Launch(NamedTuple):
     start: Callable[[list[Any]], Any]
     arguments: list[Any]
     gaps: list[tuple[int, Maker]]
+    takes_addresses: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +43,13 @@ class Recording:
         tensors = list(inputs)
         for make in self.fresh:
             tensors.append(make())
-        for start, arguments, gaps in self.launches:
-            arguments = arguments.copy()
+        addresses = [each if each is None else each.data_ptr() for each in tensors]
+        for start, arguments, gaps, takes_addresses in self.launches:
+            arguments, pointers = arguments.copy(), addresses if takes_addresses else tensors
             for index, fill in gaps:
-                arguments[index] = fill(tensors)
+                arguments[index] = fill(pointers, tensors)
             start(arguments)
-        return self.result(tensors)
+        return self.result(tensors, tensors)
 
 
 def record(
@@ -61,7 +62,7 @@ def record(
     made: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = []
 
     def note(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        launches.append((start_keeping(kernel, device, arguments, options), arguments))
+        launches.append((*start_keeping(kernel, device, arguments, options), arguments))
 
     diverting, noting = diverted.set(note), noted.set(made)
     try:
@@ -96,10 +97,10 @@ def _place(tensor: Any, places: Places) -> int:
     return places[tensor.data_ptr(), tensor.dtype]
 
 
-def _with_gaps(start: Callable[[list[Any]], Any], arguments: tuple[Any, ...], places: Places) -> _Launch:
+def _with_gaps(start: Callable[..., Any], takes_addresses: bool, arguments: tuple[Any, ...], places: Places) -> _Launch:
     gaps = {index: fill for index, value in enumerate(arguments) if (fill := _maker(value, places)) is not None}
     kept = [None if index in gaps else value for index, value in enumerate(arguments)]
-    return _Launch(start, kept, list(gaps.items()))
+    return _Launch(start, kept, list(gaps.items()), takes_addresses)
 
 
 def _maker(value: Any, places: Places) -> Maker | None:
@@ -113,7 +114,8 @@ def _maker(value: Any, places: Places) -> Maker | None:
         return _tuple_maker(kind, kept, list(gaps.items())) if gaps else None
     if is_dataclass(kind):
         return _descriptor_maker(kind, vars(value) | {"base": None}, _place(getattr(value, "base", None), places))
-    return itemgetter(_place(value, places))
+    place = _place(value, places)
+    return lambda pointers, tensors: pointers[place]
 
 
 def _is_plain(value: Any) -> bool:
@@ -121,17 +123,17 @@ def _is_plain(value: Any) -> bool:
 
 
 def _tuple_maker(kind: Any, kept: list[Any], gaps: list[tuple[int, int]]) -> Maker:
-    def make(tensors: Tensors) -> Any:
+    def make(pointers: list[Any], tensors: Tensors) -> Any:
         items = kept.copy()
         for index, place in gaps:
-            items[index] = tensors[place]
+            items[index] = pointers[place]
         return tuple.__new__(kind, items)
 
     return make
 
 
 def _descriptor_maker(kind: Any, fields: dict[str, Any], place: int) -> Maker:
-    def make(tensors: Tensors) -> Any:
+    def make(pointers: list[Any], tensors: Tensors) -> Any:
         descriptor = object.__new__(kind)  # its checks held for the first, whose sizes and alignment were the same
         descriptor.__dict__ = fields.copy()
         descriptor.base = tensors[place]

@@ -40,40 +40,45 @@ def attend(
     As in eager attention, a mask says everything. `is_causal` and `sliding_window` count only without one.
     """
     _refuse_unsupported(dropout, others)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if torch.is_autocast_enabled(q.device.type):  # RoPE leaves q and k in float32 there, beside a narrower v
-        q, k, v = (tensor.to(torch.get_autocast_dtype(q.device.type)) for tensor in (q, k, v))
+    if torch.is_autocast_enabled(kind := query.device.type):  # RoPE leaves q and k in float32 there, and v narrower
+        query, key, value = (tensor.to(torch.get_autocast_dtype(kind)) for tensor in (query, key, value))
+    sizes = query.shape[2], key.shape[2]
     options: dict[str, Any] = {"scale": scaling, "soft_cap": softcap, "sinks": s_aux}
     mask = attention_mask
     if mask is None:
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-        if causal and 1 < q.shape[1] != k.shape[1] and cu_seq_lens_q is None:
+        if causal and 1 < sizes[0] != sizes[1] and cu_seq_lens_q is None:
             raise UnsupportedError("this model gives no mask to align its queries with its keys: use 'sdpa' or 'eager'")
         mask = Spans(None, causal, sliding_window)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         _expect_only_packing(mask, cu_seq_lens_q, cu_seq_lens_k)
         assert isinstance(mask, Spans)
         longest = None if isinstance(max_length_q, torch.Tensor) else max_length_q
-        return _ragged(q, k, v, mask, cu_seq_lens_q, cu_seq_lens_k, longest, options), None
+        return _ragged(*_by_token(query, key, value), mask, cu_seq_lens_q, cu_seq_lens_k, longest, options), None
     if not isinstance(mask, Spans):
-        return attention(q, k, v, bias=_bias(mask, q), **options), None
-    if mask.sizes is not None and mask.sizes != (q.shape[1], k.shape[1]):
+        return attention(*_by_token(query, key, value), bias=_bias(mask, query), **options), None
+    if mask.sizes is not None and mask.sizes != sizes:
         raise UnsupportedError(
-            f"the model made a mask for (queries, keys) = {mask.sizes} and attends over {q.shape[1], k.shape[1]}: "
-            "use 'sdpa' or 'eager'"
+            f"the model made a mask for (queries, keys) = {mask.sizes} and attends over {sizes}: use 'sdpa' or 'eager'"
         )
-    if mask.packed_starts is not None:
-        return _ragged(q, k, v, mask, mask.packed_starts, mask.packed_starts, mask.longest, options), None
+    if (starts := mask.packed_starts) is not None:
+        return _ragged(*_by_token(query, key, value), mask, starts, starts, mask.longest, options), None
     options |= {"causal": mask.causal, "window": mask.window}
     if mask.rows is None:
         facts = scaling, softcap, mask.causal, mask.window
-        return repeated(_dense, (q, k, v, options), (q, k, v, s_aux), facts), None
+        return repeated(_dense, (query, key, value, options), (query, key, value, s_aux), facts), None
+    q, k, v = _by_token(query, key, value)
     rows, starts, lengths = (_beside(q, tensor) for tensor in (mask.rows, mask.key_starts, mask.key_lengths))
     return paged_attention(q, k, v, rows, lengths, key_starts=starts, work=mask.work, **options), None
 
 
-def _dense(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-    return attention(q, k, v, **options)
+def _by_token(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+
+def _dense(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    """A repeat skips the transposes too."""
+    return attention(*_by_token(query, key, value), **options)
 
 
 def _refuse_unsupported(dropout: float, others: dict[str, Any]) -> None:

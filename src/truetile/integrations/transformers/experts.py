@@ -23,7 +23,8 @@ def run_experts(
     experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     """Weights are read in place. Expert parallelism's id for "elsewhere" is out of range, and adds nothing."""
-    if (feature := _unsupported(experts)) is not None:
+    activation = _activation(getattr(experts, "act_fn", None))
+    if (feature := _unsupported(experts, activation)) is not None:
         raise UnsupportedError(
             f"{type(experts).__name__} has {feature}, which truetile's experts lack: leave experts_implementation out"
         )
@@ -32,11 +33,11 @@ def run_experts(
         fused, down = fused.mT, down.mT
     x = hidden_states.to(down.dtype) if torch.is_autocast_enabled(down.device.type) else hidden_states
     gate, up = fused.chunk(2, 1)
-    out = moe_experts(x, top_k_index, top_k_weights, gate, up, down, activation=_activation(experts.act_fn) or "")
-    return out.to(hidden_states.dtype)
+    out = moe_experts(x, top_k_index, top_k_weights, gate, up, down, activation=activation or "")
+    return out if x is hidden_states else out.to(hidden_states.dtype)
 
 
-def _unsupported(experts: Any) -> str | None:
+def _unsupported(experts: Any, activation: str | None) -> str | None:
     if not experts.has_gate:
         return "no gate"
     if experts.has_bias:
@@ -45,7 +46,7 @@ def _unsupported(experts: Any) -> str | None:
         return "a norm after each expert"
     if type(experts)._apply_gate is not _default_apply_gate or not experts.is_concatenated:
         return "a gate of its own"
-    if _activation(experts.act_fn) is None:
+    if activation is None:
         return f"the activation {type(experts.act_fn).__name__}"
     for weight in (experts.gate_up_proj, experts.down_proj):
         if type(weight) not in (torch.Tensor, torch.nn.Parameter):
