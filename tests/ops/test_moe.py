@@ -93,6 +93,24 @@ def test_skewed_routing_gives_the_bytes_of_the_separate_launches_under_every_pla
         assert same_bits(result, expected), plan
 
 
+def test_a_tile_of_any_height_gives_the_bytes_of_the_separate_launches(device):
+    counts = [1, 32, 33, 64, 65, 129]
+    x, _, gate, up, down = layer(device, sum(counts), experts=6, hidden=64, width=64, dtype=torch.bfloat16)
+    ids = torch.arange(6).repeat_interleave(torch.tensor(counts)).to(device)[:, None]
+    parts = zip(x.split(counts), gate, up, down, strict=True)
+    expected = torch.cat([linear(gate_up(rows, *matrices), last) for rows, *matrices, last in parts])
+    assert same_bits(moe_experts(x, ids, torch.ones(len(x), 1, device=device), gate, up, down), expected)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["gate first", "up first"])
+def test_a_lone_token_gives_the_bytes_of_the_decoded_experts_wherever_they_lie(order, device):
+    x, router, *_ = layer(device, 1, experts=3, hidden=256, dtype=torch.bfloat16)
+    gate, up = [random_weight("Q4_K", 3 * 32, 256, x.dtype, device, seed) for seed in range(2)][::order]
+    down = random_weight("Q8_0", 3 * 256, 32, x.dtype, device)
+    expected = moe(x, router, gate.decode(), up.decode(), down.decode(), top_k=2)
+    assert same_bits(moe(x, router, gate, up, down, top_k=2), expected)
+
+
 def test_a_token_does_not_depend_on_the_others(device):
     """In float32, where no later rounding can hide a change of order."""
     x, *matrices = layer(device, 41, experts=5)

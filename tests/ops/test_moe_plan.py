@@ -25,7 +25,15 @@ def test_each_rule_picks_a_candidate_and_each_candidate_fits(chip):
         size, packed, paired = draw.choice((2, 2, 4)), draw.random() < 0.5, draw.random() < 0.5
         sides = {"columns": 32 * draw.randint(1, 200), "depth": 32 * draw.randint(1, 200)}
         one = matmul.Problem(
-            rows=1, element_bytes=size, out_bytes=size, packed=packed, paired=paired, copyable=not packed, **sides
+            rows=1,
+            slabs=packed and paired,
+            cheap=packed and draw.random() < 0.5,
+            element_bytes=size,
+            out_bytes=size,
+            packed=packed,
+            paired=paired,
+            copyable=not packed,
+            **sides,
         )
         product = product_problem(problem, GROUPING(problem, arch), one)
         for planner, planned in ((GROUPING, problem), (PRODUCT, product), (ROWS, experts)):

@@ -118,7 +118,6 @@ def test_plans_must_agree_on_the_instruction_and_the_packing():
         ("@p bra $A;|griddepcontrol.wait;|ret;|$A:|barrier.sync 1;|ld.global.b32 a, [b];|ret;", True),
         ("@p ret;|cp.async.cg.shared.global [a], [b], 16;|griddepcontrol.wait;", False),
         ("cp.async.bulk.prefetch.L2.global [a], 64;|griddepcontrol.wait;", True),
-        ("ld.global.cv.b32 peeked, [b];|prefetch.global.L2 [peeked];|griddepcontrol.wait;", True),
         ("ld.global.cv.b32 a, [b];|prefetch.global.L2 [a];|griddepcontrol.wait;", False),
         ("ld.global.cg.b32 a, [b];|griddepcontrol.wait;", False),
         ("// griddepcontrol.wait;|ret;", False),

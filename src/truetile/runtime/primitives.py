@@ -42,13 +42,6 @@ def prefetch_lines(pointers: tl.tensor) -> None:
 
 
 @triton.jit
-def peek(pointer: tl.tensor) -> tl.tensor:
-    """The 32 bits at an address, which before `await_inputs` may be any. They may only choose what is prefetched."""
-    LOAD: tl.constexpr = "{.reg .b32 peeked; ld.global.cv.b32 peeked, [$1]; mov.b32 $0, peeked;}"
-    return tl.inline_asm_elementwise(LOAD, "=r,l", [pointer.to(tl.int64)], tl.int32, False, 1)
-
-
-@triton.jit
 def halve_to(values: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """Add the two halves of each row until WIDTH columns are left. Unlike in `tl.sum`, no layout alters the order."""
     for _ in tl.static_range(16):

@@ -12,7 +12,7 @@ from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Problem, Schedule
 from truetile.planning import ceil_div
 
 _ANY = float("inf")
-_FOUR_A_UNIT, _THREE_A_UNIT = 128, 168  # registers a thread, for so many programs of four warps
+FOUR_A_UNIT, THREE_A_UNIT = 128, 168  # registers a thread, for so many programs of four warps
 
 # (row tile, column tile, depth step, warps, stages), from narrowest to widest: for few rows, and then for many.
 _RDNA = (
@@ -80,16 +80,16 @@ def _streamed_together(problem: Problem, arch: Arch) -> Iterator[Streamed]:
         stages=3 if rows <= 32 else 2,
         split=problem.segments > 1,
         lookahead=ahead,
-        registers=_FOUR_A_UNIT if rows * problem.weights <= 32 else _THREE_A_UNIT,
+        registers=FOUR_A_UNIT if rows * problem.weights <= 32 else THREE_A_UNIT,
         overlaps=problem.cheap and rows <= 16,
     )
     # Programs start wherever the last kernel's end. With room for a fourth, some units would get four and others two.
     if ceil_div(base.programs(problem), arch.compute_units) == 3:
-        base = replace(base, registers=_THREE_A_UNIT)
+        base = replace(base, registers=THREE_A_UNIT)
     yield base
     yield from (replace(base, lookahead=lookahead) for lookahead in (ahead // 2, 2 * ahead))
     yield replace(base, overlaps=not base.overlaps)
-    yield replace(base, registers=_THREE_A_UNIT if base.registers == _FOUR_A_UNIT else 255)
+    yield replace(base, registers=THREE_A_UNIT if base.registers == FOUR_A_UNIT else 255)
     yield replace(base, column_tile=128, warps=8, registers=128 if rows * problem.weights <= 64 else 255)
     if rows == 64:
         yield replace(base, row_tile=32, stages=3)

@@ -84,6 +84,9 @@ class MatmulPlan(Plan):
         """A persistent program's epilogue cannot borrow the pipeline's buffers, so it takes half a tile at a time."""
         return 2 if self.persistent else 1
 
+    def resized(self, rows: int, columns: int) -> "MatmulPlan":
+        return replace(self, row_tile=rows, column_tile=columns)
+
     def tiles(self, problem: Problem) -> int:
         return ceil_div(problem.rows, self.row_tile) * ceil_div(problem.columns, self.column_tile)
 

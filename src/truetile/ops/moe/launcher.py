@@ -7,10 +7,22 @@ import torch
 from truetile.arch import Arch
 from truetile.formats.dense import Strided
 from truetile.formats.language import has_far_strides, is_aligned
+from truetile.formats.packed import Packed
+from truetile.formats.slabs import BAND_ROWS
+from truetile.formats.weight import Weight
 from truetile.ops.linear import tiles as matmul
 from truetile.ops.linear.launcher import Form, _tiles, _vectorises
 from truetile.ops.moe.kernels import expert_matmul
-from truetile.ops.moe.plan import GROUPING, PRODUCT, ROWS, Grouping, Problem, product_problem
+from truetile.ops.moe.plan import (
+    GROUPING,
+    PRODUCT,
+    ROWS,
+    Grouping,
+    Problem,
+    Shrinking,
+    product_problem,
+    takes_few_registers,
+)
 from truetile.ops.moe.routing import choose_experts, combine_slots, list_tiles
 from truetile.ops.moe.stack import Stack
 from truetile.planning import ceil_div, ceil_power_of_two
@@ -81,7 +93,8 @@ def _multiply(
 ) -> torch.Tensor:
     """A row for each pair, from row `pair // pairs_a_row` of x. That of a pair with no expert is not written."""
     (weight, experts, columns, pitch), up = stacks[0], stacks[1].weight if len(stacks) == 2 else None
-    matrices, depth = [stack.weight.plain for stack in stacks], x.shape[1]
+    weights, depth = [stack.weight for stack in stacks], x.shape[1]
+    matrices = [each.plain for each in weights]
     one = matmul.Problem(
         rows=1,
         columns=columns,
@@ -90,6 +103,8 @@ def _multiply(
         out_bytes=x.element_size(),
         paired=up is not None,
         packed=any(matrix is None for matrix in matrices),
+        slabs=up is not None and not work.grouping.listed and _can_stack(weight, up, columns, pitch),
+        cheap=all(map(_is_cheap, weights)),
         vectorised=all(matrix is None or _vectorises(matrix) for matrix in (x, *matrices)),
         # Rows are gathered and scattered, so a copy engine fetches only plain weights.
         copyable=weight.shape[0] < 2**30 and all(matrix is not None and is_aligned(matrix) for matrix in matrices),
@@ -119,11 +134,22 @@ def _multiply(
         pitch,
         columns,
         depth,
-        plan.prefetch_depth(problem),
         pairs_a_row,
         weight.decoder,
         up and up.decoder,
         Form(activation, depth % plan.depth_tile != 0, has_far_strides(x), paired=one.paired, packed=one.packed),
         plan,
+        **({"maxnreg": plan.registers} if isinstance(plan, Shrinking) and plan.registers else {}),
     )
     return out
+
+
+def _is_cheap(weight: Weight) -> bool:
+    return isinstance(weight, Packed) and takes_few_registers(weight.format.name) and weight.decoder.narrow
+
+
+def _can_stack(gate: Weight, up: Weight, columns: int, pitch: int) -> bool:
+    """Whether one decoder reads both weights, each expert is whole bands, and their words are aligned."""
+    if not (isinstance(gate, Packed) and isinstance(up, Packed) and gate.decoder is up.decoder):
+        return False
+    return columns % BAND_ROWS == pitch % BAND_ROWS == (gate.words.data_ptr() | up.words.data_ptr()) % 16 == 0

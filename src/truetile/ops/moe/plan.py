@@ -1,9 +1,10 @@
 """How a mixture of experts is launched: how (token, slot) pairs are grouped into tiles, and then each kernel."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from truetile.arch import Arch, Family
 from truetile.ops.linear import tiles as matmul
+from truetile.ops.linear.packed_table import THREE_A_UNIT
 from truetile.ops.linear.plan import FEW_ROWS, pick_tile, tiles_for
 from truetile.planning import Evidence, Plan, Planner, ceil_div, ceil_power_of_two
 
@@ -12,6 +13,8 @@ ROW_TILES = (16, 32, 64, 128)
 
 _MOST_UNLISTED = 256  # beyond this many pairs, reading an expert's weights for each is never worth trying
 _LONGEST_ROW = 1024
+_LONE_STAGES = 7
+_MOST_PACKED_ROWS = 64  # of a tile on Hopper: a taller one leaves too few programs to hide each other's decoding
 
 # (row tile, column tile, depth step, warps, stages) for few rows, and then for many. The matmul's own table for plain
 # weights has nothing to pick among by width. With one weight, two programs fit a compute unit and hide their epilogues.
@@ -70,16 +73,50 @@ def product_problem(problem: Problem, grouping: Grouping, one: matmul.Problem) -
     return replace(one, rows=grouping.row_tile, columns=tiles * one.columns)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Shrinking(matmul.MatmulPlan):
+    """A tile that is at most half full, as an expert's last often is, multiplies only that half."""
+
+    heights: int = 2  # each is half the one before
+    registers: int | None = None  # the most for a thread, if that lets one more program share a compute unit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stacked(matmul.MatmulPlan):
+    """For a pair of weights in slabs of one format: a band of the gate and that of the up half have a warp each."""
+
+    halves: int = 2  # as a field, it tells this plan from a plain one in a tuning table
+
+
+def takes_few_registers(format: str) -> bool:
+    """What `cheap` means for experts: one plane of codes, decoded in 16-bit pairs."""
+    return format.startswith(("MLX2", "MLX4"))
+
+
 def products(problem: matmul.Problem, arch: Arch) -> list[matmul.MatmulPlan]:
     plans = _tiles(problem, arch)
-    return list(dict.fromkeys([*plans, *(replace(plan, prefetch_mib=0) for plan in plans)]))
+    return list(
+        dict.fromkeys([*plans, *(_shrinking(plan, problem, arch) for plan in plans), pick_product(problem, arch)])
+    )
+
+
+def _on_hopper(problem: matmul.Problem, arch: Arch) -> bool:
+    return arch.family is Family.HOPPER and problem.element_bytes == 2
+
+
+def _shrinking(plan: matmul.MatmulPlan, problem: matmul.Problem, arch: Arch) -> matmul.MatmulPlan:
+    if not _on_hopper(problem, arch) or plan.row_tile <= FEW_ROWS:
+        return plan
+    return Shrinking(**asdict(plan), registers=THREE_A_UNIT if problem.cheap and problem.paired else None)
 
 
 def _tiles(problem: matmul.Problem, arch: Arch) -> list[matmul.MatmulPlan]:
-    """Narrowest first. Only the second product of unlisted pairs knows its experts in time to prefetch them."""
-    if arch.family is not Family.HOPPER or problem.packed or problem.element_bytes != 2:
-        known = problem.rows == 1 and not problem.paired
-        return [plan if known else replace(plan, prefetch_mib=0) for plan in tiles_for(problem, arch)]
+    """Narrowest first. None prefetches, since the experts are not known in time."""
+    if not _on_hopper(problem, arch):
+        return tiles_for(problem, arch)
+    if problem.packed:
+        shorter = replace(problem, rows=min(problem.rows, _MOST_PACKED_ROWS))
+        return [replace(plan, prefetch_mib=0) for plan in tiles_for(shorter, arch)]
     plans = (
         matmul.MatmulPlan(
             row_tile=rows,
@@ -95,7 +132,17 @@ def _tiles(problem: matmul.Problem, arch: Arch) -> list[matmul.MatmulPlan]:
 
 
 def pick_product(problem: matmul.Problem, arch: Arch) -> matmul.MatmulPlan:
-    return pick_tile(_tiles(problem, arch), problem, arch)
+    plans = _tiles(problem, arch)
+    if problem.packed and _on_hopper(problem, arch):
+        if problem.rows == 1 and problem.slabs:
+            why = "a lone warp decodes slowly, so the gate and the up half get one each"
+            return replace(Stacked(**asdict(plans[0])), warps=2, why=why, evidence=Evidence.MEASURED)
+        if problem.rows == 1 and not problem.paired:
+            why = "a short depth is asked for at once, by programs of one warp"
+            return replace(plans[0], stages=_LONE_STAGES, why=why, evidence=Evidence.MEASURED)
+        if not problem.cheap:  # a wider tile's registers would leave its program alone on a compute unit
+            plans = [plan for plan in plans if plan.column_tile <= 64]
+    return _shrinking(pick_tile(plans, problem, arch), problem, arch)
 
 
 @dataclass(frozen=True, kw_only=True)

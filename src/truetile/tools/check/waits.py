@@ -3,9 +3,8 @@
 import re
 from collections.abc import Callable, Iterator
 
-# A prefetch into L2 is no access: it returns nothing, and L2 sees every later write. Nor is `primitives.peek`,
-# whose value only steers one, and which is known by the name of its register.
-_GLOBAL_ACCESS = re.compile(r"\b(?:ld|ldu|st|atom|red|cp|tensormap)\.(?!async\.bulk\.prefetch|\S+ peeked,)\S*global\b")
+# A prefetch into L2 is no access: it returns nothing, and L2 sees every later write.
+_GLOBAL_ACCESS = re.compile(r"\b(?:ld|ldu|st|atom|red|cp|tensormap)\.(?!async\.bulk\.prefetch)\S*global\b")
 # Labels without a $ belong to spin loops in inline assembly, which end where they stand.
 _BRANCH = re.compile(r"\bbra(?:\.uni)?\s+(\$[\w$]+)")
 _LEAVES = re.compile(r"bra(?:\.uni)?\s+\$|(?:ret|exit)\b")  # with no predicate in front, the next line is not reached

@@ -187,6 +187,7 @@ class Moe(Call):
         yield Question("routing", moe.ROWS, self.experts)
         problem = moe.Problem(ceil_power_of_two(self.tokens), self.top_k, self.experts)
         yield Question("grouping", moe.GROUPING, problem)
+        grouping = moe.GROUPING(problem, arch)
         for launch, columns, depth, formats in (
             ("gate and up", self.intermediate, self.hidden, (self.format, self.up_format)),
             ("down", self.hidden, self.intermediate, (self.down_format,)),
@@ -200,11 +201,14 @@ class Moe(Call):
                 out_bytes=self.element_bytes,
                 paired=len(formats) == 2,
                 packed=packed,
+                slabs=packed and formats == formats[:1] * 2 and not grouping.listed and columns % 16 == 0,
+                cheap=self.element_bytes == 2
+                and all(moe.takes_few_registers(name.replace("affine", "MLX")) for name in formats),
                 vectorised=depth % 16 == 0,
                 copyable=not packed and self.experts * columns < 2**30 and depth * self.element_bytes % 16 == 0,
                 out_copyable=columns % 16 == 0,
             )
-            yield Question(launch, moe.PRODUCT, moe.product_problem(problem, moe.GROUPING(problem, arch), one))
+            yield Question(launch, moe.PRODUCT, moe.product_problem(problem, grouping, one))
         yield Question("combining", moe.ROWS, self.hidden)
 
 

@@ -6,7 +6,7 @@ from truetile.arch import Arch
 from truetile.ops.attention import plan as attention
 from truetile.ops.delta_net.plan import Recurrence
 from truetile.ops.linear.tiles import MatmulPlan, Scheduled, Streamed, StreamedApart, Unpacking
-from truetile.ops.moe.plan import Grouping
+from truetile.ops.moe.plan import Grouping, Shrinking, Stacked
 from truetile.ops.rope import plan as rope
 from truetile.planning import Plan, ceil_div
 from truetile.tools.explain.call import Question
@@ -26,7 +26,7 @@ def kernel_of(plan: Plan) -> str | None:
         return None
     if isinstance(plan, Streamed):
         return "streamed"
-    return "portable" if type(plan) is MatmulPlan else type(plan).__name__.lower()
+    return type(plan).__name__.lower() if isinstance(plan, Scheduled | Unpacking) else "portable"
 
 
 def why_lost(question: Question, plan: Any, winner: Any, arch: Arch) -> str:
@@ -68,7 +68,11 @@ def _matmul(problem: Any, plan: Plan, winner: Plan, arch: Arch) -> str | None:
     launched = f"{programs:,} x {plan.warps} waves against {winners:,} x {winner.warps}"
     if kernel_of(plan) != kernel_of(winner):
         return f"the {kernel_of(plan)} kernel {_KERNEL_FAULTS.get(type(plan), 'does not suit')}"
-    if type(plan) is not type(winner):
+    if isinstance(winner, Stacked):
+        return f"each warp would decode both the gate and the up half: {launched}"
+    if isinstance(winner, Shrinking) and not isinstance(plan, Shrinking):
+        return "a tile that is at most half full would still multiply all its rows"
+    if type(plan) is not type(winner) and isinstance(plan, Streamed):
         return f"a pair's halves run apart only if that leaves the busiest unit less to decode: {launched}"
     if plan.split != winner.split:
         cost = "a split writes partial sums" if plan.split else "folding the segments leaves less to run at once"
