@@ -74,9 +74,9 @@ def test_only_rows_that_see_a_bad_value_change(scene, way, device):
 @pytest.mark.parametrize("way", ["reference", "pointers", case("scheduled")])
 def test_a_bad_value_stays_in_its_rows_when_keys_are_split(way, device):
     with running(way, device) as device:
-        (sequence,) = sequences_of([(4, 258)], device)
+        (sequence,) = sequences_of([(4, 386)], device)
         clean = Form("paged").attend([sequence], causal=True)
-        sequence.v[256, :, -1] = math.nan
+        sequence.v[384, :, -1] = math.nan
         sees = torch.tensor([False, False, True, True], device=device)
         assert_confined(clean, Form("paged").attend([sequence], causal=True), sees, sees)
 

@@ -138,7 +138,7 @@ CASES = [
     Case("paged-window-odd-pages", _paged((7, 1, 96, 96), torch.float16, 5, [1, 20], [420, 50], window=200)),
     Case("paged-fp8", _paged((4, 1, 64, 64), torch.bfloat16, 32, [1, 12], [300, 140], k_scale=0.7, v_scale=3.0)),
     Case("paged-float32", _paged((2, 1, 40, 40), torch.float32, 16, [1, 20], [150, 30])),
-    Case("paged-decode-256", _paged((8, 1, 256, 256), torch.bfloat16, 16, [1], [200])),
+    Case("paged-decode-256", _paged((8, 1, 256, 256), torch.bfloat16, 16, [1], [300])),
     Case("paged-prefill-256", _paged((8, 1, 256, 256), torch.bfloat16, 16, [20], [140])),
     Case("paged-decode-512", _paged((8, 1, 512, 512), torch.bfloat16, 16, [1], [140])),
     Case("paged-prefill-512", _paged((8, 1, 512, 512), torch.bfloat16, 16, [9], [40])),

@@ -74,10 +74,10 @@ class Step(Contest):
         # FLA rounds to bf16 after the convolution, within its chunks and before the norm.
         check = partial(Check, exact, sample, tolerance=3e-2)
         found = [Contender(OURS, Role.OURS, lambda: ours, check(reset=reset))]
-        for joined in (True, False):
-            for values_first in (False, True):
-                peer = _Peer(self, calls, first, joined, values_first)
-                found.append(Contender(peer.name, Role.PEER, peer.prepare, check(reset=peer.reset)))
+        peers = [_Peer(self, calls, first, joined, flipped) for joined in (True, False) for flipped in (False, True)]
+        if not self.prefill:  # what a decode would cost at least, if the promise were kept in the chunked arithmetic
+            peers.append(_Peer(self, calls, first, False, False, chunked=True))
+        found += (Contender(peer.name, Role.PEER, peer.prepare, check(reset=peer.reset)) for peer in peers)
         return found
 
 
@@ -118,13 +118,20 @@ class _Peer:
     """
 
     def __init__(
-        self, step: Step, calls: list[delta.Call], first: delta.Call, joined: bool, values_first: bool
+        self,
+        step: Step,
+        calls: list[delta.Call],
+        first: delta.Call,
+        joined: bool,
+        values_first: bool,
+        chunked: bool = False,
     ) -> None:
         self.step, self.calls, self.first, self.values_first = step, calls, first, values_first
         keys, channels = step.layer.key_heads * step.layer.key_size, step.layer.channels
         self.sizes = [keys, keys, channels - 2 * keys]
         self.parts = [channels] if joined else self.sizes
         self.name = f"FLA, {'one convolution' if joined else 'three convolutions'}{', values first' * values_first}"
+        self.name, self.chunked = "FLA, chunked" if chunked else self.name, chunked or step.prefill
         self.tables: list[list[torch.Tensor]] = []
 
     def _fresh_tables(self) -> list[torch.Tensor]:
@@ -165,9 +172,15 @@ class _Peer:
                 **{"beta": call.strength.view(*batch, -1), "use_beta_sigmoid_in_kernel": True},
                 **{"scale": layer.key_size**-0.5, "use_qk_l2norm_in_kernel": True, "state_v_first": self.values_first},
             }
-            if prefill:
+            if self.chunked:
                 recalled, state = chunk_gated_delta_rule(
-                    q, k, v, use_gate_in_kernel=True, output_final_state=True, **options
+                    q,
+                    k,
+                    v,
+                    initial_state=None if prefill else state,
+                    use_gate_in_kernel=True,
+                    output_final_state=True,
+                    **options,
                 )
             else:
                 recalled, state = fused_recurrent_gated_delta_rule_fwd(
