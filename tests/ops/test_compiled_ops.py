@@ -178,6 +178,7 @@ def test_one_graph_gives_the_eager_bits_at_any_length_and_its_ops_pass_opcheck(n
         assert agree(outcome(compiled, given), outcome(call, given))
     assert len(graphs) == 1 and met
     op, arguments = met[-1]
+    assert not any(isinstance(each, str) and "\n" in each for each in arguments)  # it would end Inductor's comment
     torch.library.opcheck(op, arguments)
 
 

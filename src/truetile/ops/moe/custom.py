@@ -1,6 +1,7 @@
 """`moe` and `moe_experts` as custom ops, for `torch.compile`.
 
-The weights come as a list, and their labels a line each: any router, gate, up and down, and any shared expert's three.
+The weights come as a list: any router, gate, up and down, and any shared expert's three. Their labels come as one line,
+since Inductor quotes a string in a comment of the code that it writes.
 """
 
 from collections.abc import Sequence
@@ -24,11 +25,11 @@ def moe_experts(x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[Matr
 
 def _apart(matrices: Sequence[Matrix]) -> tuple[list[Tensor], str]:
     parts = [taken_apart(matrix) for matrix in matrices]
-    return [stored for stored, _ in parts], "\n".join([label for _, label in parts])
+    return [stored for stored, _ in parts], ";".join([label for _, label in parts])
 
 
 def _together(x: Tensor, stored: list[Tensor], labels: str) -> list[Any]:
-    return [put_together(tensor, label, x.dtype) for tensor, label in zip(stored, labels.split("\n"), strict=True)]
+    return [put_together(tensor, label, x.dtype) for tensor, label in zip(stored, labels.split(";"), strict=True)]
 
 
 @torch.library.custom_op("truetile::moe", mutates_args=())
