@@ -207,6 +207,17 @@ def test_a_model_is_tuned_at_every_size_of_decode_and_prefill_and_at_two_depths(
     assert depths >= {(1, 1, 512), (1, 1, 16384), (64, 1, 512), (64, 1, 4096), (1, 2048, 2048), (1, 2048, 16384)}
 
 
+def test_each_row_of_the_shipped_table_names_a_candidate_of_a_workload(monkeypatch):
+    monkeypatch.setattr(tables, "installed_triton", lambda: (3, 6))
+    arch = CHIPS["sm_90"]
+    rows = tables.read(tables.SHIPPED / "sm_90-132.json", arch).rows
+    tuned = workloads.of_ops({row.op.partition("_")[0] for row in rows.values()})
+    slots = {slot.key: slot for workload in tuned for slot in Trial(workload).slots(arch)}
+    assert rows
+    for key, row in rows.items():
+        assert row.plan in map(tables.record, PLANNERS[row.op].candidates(slots[key].problem, arch)), key
+
+
 def test_each_op_has_workloads_that_reach_its_planner():
     for op in workloads.OPS:
         assert op in {slot.op for slot in Trial(workloads.of_ops([op])[0]).slots(ARCH)}
