@@ -145,7 +145,7 @@ def test_a_skewed_batch_is_balanced_and_an_even_one_is_not_split(launches, devic
         (0.97, 4000, [], False),
         (1.9, 4000, [], False),
         (0.97, 4000, [(0, 0)] * 20, False),  # a graph's padding
-        (0.05, 250, [], False),
+        (0.05, 200, [], False),
         (0.05, 4000, [], True),
         (1.1, 4000, [], True),  # the second round would leave memory idle
         (0.9, 4000, [(1, 30000)], True),

@@ -42,11 +42,12 @@ _ANY = float("inf")
 
 # Among the rows with the tightest bound that admits the problem, the first whose tiles fill the chip wins.
 RULE = (
-    Choice(16, 1.4, _tile(16, 32, 256, 2, 4, _POINTERS, 8), "few rows stream the weights, several programs to a unit"),
+    Choice(16, 1.01, _tile(16, 32, 256, 2, 4, _POINTERS, 8), "few rows stream the weights, several programs to a unit"),
     Choice(16, 0.9, _tile(16, 32, 256, 2, 6, _POINTERS, 8), "a unit's only program needs a deep pipeline"),
     Choice(16, 0.25, _tile(16, 16, 256, 1, 6, _POINTERS, 8), "few rows and few columns take the narrowest tile"),
     Choice(16, 0.0, _tile(16, 16, 512, 2, 4, _POINTERS, 8), "a handful of programs load with two warps each"),
     Choice(64, 0.7, _tile(64, 64, 64, 4, 4, _TMA), "one row tile reads each weight once"),
+    Choice(64, 0.51, _tile(64, 64, 128, 4, 6, _TMA, 8), "narrower tiles would need a second round"),
     Choice(64, 0.0, _tile(64, 32, 256, 4, 4, _TMA, 8), "few columns need narrow tiles to fill the chip"),
     Choice(_ANY, 2.5, _tile(256, 128, 64, 8, 4, _PERSISTENT), "the largest tile loads the least for each product"),
     Choice(_ANY, 1.4, _tile(128, 128, 64, 4, 5, _PERSISTENT), "over several waves, loads can hide the epilogue"),
@@ -85,7 +86,6 @@ SEARCH = {
         _tile(64, 64, 128, 4, 3, _TMA, 8),
         _tile(64, 64, 64, 4, 6, _TMA, 8),
         _tile(64, 64, 64, 4, 6, _POINTERS),
-        _tile(64, 64, 128, 4, 6, _TMA, 8),
         _tile(64, 128, 64, 4, 4, _TMA),
         _tile(64, 128, 128, 8, 4, _TMA, 8),
     ),

@@ -59,13 +59,13 @@ SCHEDULED = tuple(
 
 
 def streamed(problem: Problem, arch: Arch) -> Iterator[Streamed]:
-    """The default first. A pair's halves run apart if that leaves the busiest compute unit less to decode."""
+    """The default first. A pair's halves run apart if that leaves the busiest unit less to decode, or it has few warps."""
     plans = list(_streamed_together(problem, arch))
     if problem.paired and problem.segment_depth == problem.up_segment_depth == 0:
         stacked = replace(problem, paired=False, columns=2 * problem.columns)
         apart = StreamedApart(**asdict(next(_streamed_together(stacked, arch))))
         alone, together = (ceil_div(plan.programs(problem), arch.compute_units) for plan in (apart, plans[0]))
-        plans.insert(0 if alone < 2 * together and problem.rows <= 32 else 1, apart)
+        plans.insert(0 if (alone < 2 * together or together <= 2) and problem.rows <= 32 else 1, apart)
     yield from plans
 
 
@@ -86,10 +86,12 @@ def _streamed_together(problem: Problem, arch: Arch) -> Iterator[Streamed]:
     # Programs start wherever the last kernel's end. With room for a fourth, some units would get four and others two.
     if ceil_div(base.programs(problem), arch.compute_units) == 3:
         base = replace(base, registers=THREE_A_UNIT)
+    if rows * problem.weights > 64 and not problem.cheap:  # it would spill
+        base = replace(base, registers=255)
     yield base
     yield from (replace(base, lookahead=lookahead) for lookahead in (ahead // 2, 2 * ahead))
     yield replace(base, overlaps=not base.overlaps)
-    yield replace(base, registers=THREE_A_UNIT if base.registers == FOUR_A_UNIT else 255)
+    yield replace(base, registers=255 if base.registers == THREE_A_UNIT else THREE_A_UNIT)
     yield replace(base, column_tile=128, warps=8, registers=128 if rows * problem.weights <= 64 else 255)
     if rows == 64:
         yield replace(base, row_tile=32, stages=3)

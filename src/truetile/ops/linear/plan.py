@@ -26,7 +26,7 @@ _SCHEDULED_ROWS_IF_DEAR = 1024  # the most at which a format that is dear to dec
 _UNPACKED_GRAIN = 256  # columns: every tile divides it
 
 # Of the scheduled kernel: the totals that a thread can hold, and a tile's fixed cost, counted in rows.
-_SCHEDULED_TOTALS, _SCHEDULED_OVERHEAD = 128, 24
+_SCHEDULED_TOTALS, _SCHEDULED_OVERHEAD, _SCHEDULED_OVERHEAD_IF_DEAR = 128, 24, 100
 
 _WAVES_FOR_MANY_ROWS = 4  # that a launch should give each compute unit
 _PROGRAMS_FOR_FEW_PACKED_ROWS = 2.5
@@ -134,9 +134,9 @@ def _packed_rule(problem: Problem, arch: Arch) -> Plan:
         and (scheduled := _scheduled(problem, arch))
     ):
         # Its programs stay resident, so a last round that is nearly empty costs as much as a full one.
+        overhead = _SCHEDULED_OVERHEAD if problem.cheap else _SCHEDULED_OVERHEAD_IF_DEAR
         best = min(
-            scheduled,
-            key=lambda plan: ceil_div(plan.tiles(problem), arch.compute_units) * (plan.row_tile + _SCHEDULED_OVERHEAD),
+            scheduled, key=lambda plan: ceil_div(plan.tiles(problem), arch.compute_units) * (plan.row_tile + overhead)
         )
         if problem.rows >= _UNPACKS_FROM_ROWS or _mostly_fills(best, problem, arch):
             return replace(best, why="one warpgroup decodes while the other multiplies, in the fewest, fullest rounds")

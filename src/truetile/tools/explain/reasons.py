@@ -73,7 +73,7 @@ def _matmul(problem: Any, plan: Plan, winner: Plan, arch: Arch) -> str | None:
     if isinstance(winner, Shrinking) and not isinstance(plan, Shrinking):
         return "a tile that is at most half full would still multiply all its rows"
     if type(plan) is not type(winner) and isinstance(plan, Streamed):
-        return f"a pair's halves run apart only if that leaves the busiest unit less to decode: {launched}"
+        return f"a pair's halves run apart only if that spreads the decoding better: {launched}"
     if plan.split != winner.split:
         cost = "a split writes partial sums" if plan.split else "folding the segments leaves less to run at once"
         return f"{cost}: {launched}"

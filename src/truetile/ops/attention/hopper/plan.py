@@ -11,9 +11,9 @@ from truetile.planning import Evidence, ceil_div, ceil_power_of_two
 WARPGROUP_ROWS = 64  # the rows of one wgmma
 # Registers a thread, by the number of computing warpgroups: at launch, for those, and for the other warps.
 REGISTERS = {1: (168, 248, 88), 2: (168, 232, 40), 3: (128, 160, 32)}
-# A decode's time on a compute unit that has memory to itself, over its time when all share it: 0.44 on an H100, and
-# by its bandwidth 0.6 on an H200.
-LONE_PACE = 0.55
+# A decode's time on a compute unit that has memory to itself, over its time when all share it. That is 0.44 on an H100
+# with pages of 128, and this on an H200 with pages of 16. Too high a figure costs less than too low a one.
+LONE_PACE = 0.75
 _HEIGHTS = tuple(warpgroups * WARPGROUP_ROWS for warpgroups in REGISTERS)
 
 # What a key tile takes with one, two and three warpgroups, and what starting and ending an item adds, in such steps.
@@ -39,7 +39,7 @@ def choose(problem: Problem, arch: Arch) -> ScheduledPlan:
     traits, plan = problem.traits, _tile(problem, arch)
     groups, long = plan.warpgroups, problem.queries >= _LONG_QUERIES
     if traits.segmented:
-        held, skips, turns = groups == 1, False, groups == 2
+        held, skips, turns = groups == 1, traits.copied_value > 128, groups == 2  # Triton 3.9 spills without the skip
     elif traits.copied_value == 64:  # the exponentials outweigh the products
         held, skips = long and groups == 2 and traits.right, long and groups == 3 and not traits.right
         turns = long and groups == (3 if traits.right else 2)
