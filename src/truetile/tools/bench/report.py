@@ -59,8 +59,8 @@ def _section(suite: Results) -> list[str]:
         blocks.append(table(("Target", "At least", "Measured", "Workloads", "Verdict"), map(_verdict_cells, verdicts)))
     if models := [row for row in rows if "tokens" in row]:
         (peer,) = results.named(models[0], Role.PEER)
-        header = ["Workload", "Ratio", "Our tokens/s", f"Tokens/s of {peer}", "Its best setting"]
-        blocks.append(table(header, map(_model_cells, models)))
+        header = ["Workload", "Ratio", "Our tokens/s", f"Tokens/s of {peer}", "Its best setting", "Card"]
+        blocks.append(table(header, ((*_model_cells(row), suite["runs"][row["run"]]["card"]) for row in models)))
     for row in (row for row in rows if "launches" in row):
         blocks += [step_line(row), table(LAUNCH_COLUMNS, launch_cells(row)[:_MOST_LAUNCHES])]
     contests = [row for row in rows if "entries" in row and "tokens" not in row]
