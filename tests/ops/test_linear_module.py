@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 from truetile import QuantisedLinear, TruetileError, linear
+from truetile.formats.gguf import from_gguf
 from truetile.formats.synthetic import random_weight
 from truetile.ops.case import same_bits
 
@@ -36,6 +37,22 @@ def test_a_layer_follows_its_input_and_compiles(anywhere):
         expected = linear(x, weight, torch.ones_like(x[0, :24]))
         assert same_bits(layer.to(dtype)(x), expected)
     assert same_bits(torch.compile(layer, fullgraph=True, backend="eager")(x), expected)
+
+
+def test_no_label_claims_the_short_arithmetic_for_words_that_overflow_it():
+    def q4_k(unit):
+        blocks = torch.full((16, 144), 17 * (unit > 0), dtype=torch.uint8)
+        blocks[:, :2] = torch.tensor([unit], dtype=torch.float16).view(torch.uint8)
+        return from_gguf("Q4_K", blocks, 256, torch.bfloat16)
+
+    small, large = q4_k(0.001), QuantisedLinear(q4_k(0.02))
+    assert small.narrow and not q4_k(0).narrow
+    loaded, sharing, words = QuantisedLinear(small), QuantisedLinear(small), small.words.clone()
+    loaded.load_state_dict(large.state_dict())
+    assert loaded.label.endswith("wide") and torch.equal(loaded.words, large.words)
+    assert torch.equal(sharing.words, words)
+    large.load_state_dict({"_extra_state": sharing.get_extra_state()}, strict=False)
+    assert large.label.endswith("wide")
 
 
 def test_a_layer_is_saved_loaded_and_copied(references):

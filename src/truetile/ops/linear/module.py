@@ -84,7 +84,12 @@ class QuantisedLinear(torch.nn.Module):
             raise InputError(
                 f"{prefix}words was saved as ({_label_in(label)}) and the layer is ({self.label}): build it as saved"
             )
+        own, has_words = self.label, f"{prefix}words" in state
+        if label is not None and has_words and read_label(own)[2] > read_label(_label_in(label))[2]:
+            self.words = self.words.clone()  # whoever shares them would keep a label that the new words do not earn
         super()._load_from_state_dict(state, prefix, *others)
+        if not has_words:  # a label speaks only for the words that it was saved with
+            self.label = own
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

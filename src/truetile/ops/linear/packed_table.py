@@ -59,7 +59,7 @@ SCHEDULED = tuple(
 
 
 def streamed(problem: Problem, arch: Arch) -> Iterator[Streamed]:
-    """The default first. A pair's halves run apart if that leaves the busiest unit less to decode, or it has few warps."""
+    """The default first. A pair's halves run apart if the busiest unit then decodes less, or else has few programs."""
     plans = list(_streamed_together(problem, arch))
     if problem.paired and problem.segment_depth == problem.up_segment_depth == 0:
         stacked = replace(problem, paired=False, columns=2 * problem.columns)
