@@ -21,7 +21,7 @@ compiled, launched = [], set()
 
 
 class Idle:
-    function = packed_metadata = None
+    function = metadata = packed_metadata = None
 
     def __init__(self, source, **options):
         compiled.append(self)

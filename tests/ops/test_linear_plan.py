@@ -126,9 +126,9 @@ def test_a_narrow_packed_matrix_splits_at_few_rows_and_not_at_many(chip):
     assert isinstance(rule(packed(4096, 4096, 4096), lookup(chip)), Unpacking)
 
 
-def test_a_pair_runs_apart_only_where_that_spreads_it_more_evenly():
-    pairs = (replace(packed(1, columns, 4096), paired=True) for columns in (12_288, 2 * 132 * 64))
-    assert [type(rule(pair, lookup("sm_90"))) for pair in pairs] == [StreamedApart, Streamed]
+def test_a_pair_runs_apart_only_where_that_spreads_it_better():
+    pairs = (replace(packed(1, columns, 4096), paired=True) for columns in (12_288, 14_336, 3 * 132 * 64))
+    assert [type(rule(pair, lookup("sm_90"))) for pair in pairs] == [StreamedApart, StreamedApart, Streamed]
 
 
 def test_a_dear_format_splits_on_hopper_where_folded_programs_would_be_alone_on_their_units():
