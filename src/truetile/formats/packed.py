@@ -82,14 +82,14 @@ class Packed(Weight):
         """Write every row, a slice at a time. `split` gives those rows' unsigned codes, and then their scale fields."""
         forget_decoded(self.words)
         narrow: torch.Tensor | bool = True
-        # Zeros may stand in for words that are copied in later, whose subnormal arithmetic could overflow.
-        telling: torch.Tensor | bool = self.format.magnitudes is None
+        scaled: torch.Tensor | bool = False
         for part, rows in self._slices(torch.arange(self.shape[0], device=self.device)):
             codes, *scales = split(part)
             self.format.layout.write(self.words, rows, codes, *scales)
             narrow = narrow & self.format.rounds_alike(self.dtype, *scales)
-            telling = telling is True or telling | scales[-1].any()
-        self.narrow = bool(narrow & telling)
+            scaled = scaled | scales[-1].any()
+        # Zeros may stand in for words that are copied in later, whose subnormal arithmetic could overflow.
+        self.narrow = bool(narrow and (self.format.magnitudes is None or scaled))
         return self
 
     def place(self, first: int, part: Packed) -> None:

@@ -12,7 +12,7 @@ from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Problem, Schedule
 from truetile.planning import ceil_div
 
 _ANY = float("inf")
-FOUR_A_UNIT, THREE_A_UNIT = 128, 168  # registers a thread, for so many programs of four warps
+_FOUR_A_UNIT, THREE_A_UNIT = 128, 168  # registers a thread, for so many programs of four warps
 
 # (row tile, column tile, depth step, warps, stages), from narrowest to widest: for few rows, and then for many.
 _RDNA = (
@@ -80,7 +80,7 @@ def _streamed_together(problem: Problem, arch: Arch) -> Iterator[Streamed]:
         stages=3 if rows <= 32 else 2,
         split=problem.segments > 1,
         lookahead=ahead,
-        registers=FOUR_A_UNIT if rows * problem.weights <= 32 else THREE_A_UNIT,
+        registers=_FOUR_A_UNIT if rows * problem.weights <= 32 else THREE_A_UNIT,
         overlaps=problem.cheap and rows <= 16,
     )
     # Programs start wherever the last kernel's end. With room for a fourth, some units would get four and others two.

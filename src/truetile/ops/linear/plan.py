@@ -67,14 +67,14 @@ _TILES = {
 def candidates(problem: Problem, arch: Arch) -> Sequence[Plan]:
     if problem.packed:
         plans = [*tiles_for(problem, arch), *_split_tiles(problem, arch)]
-        if _has_table(problem, arch) and problem.rows <= FEW_ROWS:
+        if has_table(problem, arch) and problem.rows <= FEW_ROWS:
             split = _can_split(problem)
             plans += (fit(replace(plan, split=split), problem, arch) for plan in packed_table.HOPPER_SEARCH)
         scheduled = _scheduled(problem, arch)
         plans += scheduled + [replace(plan, turns=False) for plan in scheduled[-1:]]
         plans += _streamed(problem, arch)
         return [*dict.fromkeys(plans), *_unpackings(problem)]
-    if _has_table(problem, arch):
+    if has_table(problem, arch):
         plans = [*(choice.plan for choice in _choices(problem)), *_for_rows(hopper_table.SEARCH, problem)]
         return list(dict.fromkeys(fit(plan, problem, arch) for plan in plans))
     return tiles_for(problem, arch)
@@ -82,7 +82,7 @@ def candidates(problem: Problem, arch: Arch) -> Sequence[Plan]:
 
 def tiles_for(problem: Problem, arch: Arch, split: bool = False) -> list[MatmulPlan]:
     """The tiles that `pick_tile` chooses among, narrowest first."""
-    if _has_table(problem, arch):
+    if has_table(problem, arch):
         plans = [plan for plan in _for_rows(packed_table.HOPPER, problem) if plan.column_tile * problem.weights <= 128]
     else:
         tables = _TILES | packed_table.TILES if problem.packed else _TILES
@@ -117,7 +117,7 @@ def pick_tile(plans: Sequence[MatmulPlan], problem: Problem, arch: Arch) -> Matm
 def rule(problem: Problem, arch: Arch) -> Plan:
     if problem.packed:
         return _packed_rule(problem, arch)
-    if not _has_table(problem, arch):
+    if not has_table(problem, arch):
         return pick_tile(tiles_for(problem, arch), problem, arch)
     fitted = ((choice, fit(choice.plan, problem, arch)) for choice in _choices(problem))
     choice, plan = next((c, plan) for c, plan in fitted if plan.tiles(problem) >= c.least_fill * arch.compute_units)
@@ -155,7 +155,7 @@ def _mostly_fills(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
 
 def _leaves_idle(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
     """On Hopper, a program that is alone on its unit has nothing to multiply while it decodes a dear format."""
-    if _has_table(problem, arch) and not problem.cheap:
+    if has_table(problem, arch) and not problem.cheap:
         return plan.programs(problem) < 2 * arch.compute_units
     return not _mostly_fills(plan, problem, arch)
 
@@ -204,7 +204,8 @@ def _for_rows(table: Mapping[Any, Sequence[MatmulPlan]], problem: Problem) -> Se
     return next(plans for most_rows, plans in table.items() if problem.rows <= most_rows)
 
 
-def _has_table(problem: Problem, arch: Arch) -> bool:
+def has_table(problem: Problem, arch: Arch) -> bool:
+    """Whether Hopper's own tiles apply, which are for 16-bit activations."""
     return arch.family is Family.HOPPER and problem.element_bytes == 2
 
 

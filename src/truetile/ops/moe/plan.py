@@ -2,10 +2,10 @@
 
 from dataclasses import asdict, dataclass, replace
 
-from truetile.arch import Arch, Family
+from truetile.arch import Arch
 from truetile.ops.linear import tiles as matmul
 from truetile.ops.linear.packed_table import THREE_A_UNIT
-from truetile.ops.linear.plan import FEW_ROWS, pick_tile, tiles_for
+from truetile.ops.linear.plan import FEW_ROWS, has_table, pick_tile, tiles_for
 from truetile.planning import Evidence, Plan, Planner, ceil_div, ceil_power_of_two
 
 MOST_EXPERTS, MOST_SLOTS, MOST_PAIRS = 1024, 32, 2**30
@@ -100,19 +100,15 @@ def products(problem: matmul.Problem, arch: Arch) -> list[matmul.MatmulPlan]:
     )
 
 
-def _on_hopper(problem: matmul.Problem, arch: Arch) -> bool:
-    return arch.family is Family.HOPPER and problem.element_bytes == 2
-
-
 def _shrinking(plan: matmul.MatmulPlan, problem: matmul.Problem, arch: Arch) -> matmul.MatmulPlan:
-    if not _on_hopper(problem, arch) or plan.row_tile <= FEW_ROWS:
+    if not has_table(problem, arch) or plan.row_tile <= FEW_ROWS:
         return plan
     return Shrinking(**asdict(plan), registers=THREE_A_UNIT if problem.cheap and problem.paired else None)
 
 
 def _tiles(problem: matmul.Problem, arch: Arch) -> list[matmul.MatmulPlan]:
     """Narrowest first. None prefetches, since the experts are not known in time."""
-    if not _on_hopper(problem, arch):
+    if not has_table(problem, arch):
         return tiles_for(problem, arch)
     if problem.packed:
         shorter = replace(problem, rows=min(problem.rows, _MOST_PACKED_ROWS))
@@ -133,7 +129,7 @@ def _tiles(problem: matmul.Problem, arch: Arch) -> list[matmul.MatmulPlan]:
 
 def pick_product(problem: matmul.Problem, arch: Arch) -> matmul.MatmulPlan:
     plans = _tiles(problem, arch)
-    if problem.packed and _on_hopper(problem, arch):
+    if problem.packed and has_table(problem, arch):
         if problem.rows == 1 and problem.slabs:
             why = "a lone warp decodes slowly, so the gate and the up half get one each"
             return replace(Stacked(**asdict(plans[0])), warps=2, why=why, evidence=Evidence.MEASURED)

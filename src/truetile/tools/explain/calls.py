@@ -19,7 +19,7 @@ from truetile.ops.sample import plan as sample
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.tools.explain.call import Call, Question, choice, count
 from truetile.tools.explain.delta_net import DeltaNet
-from truetile.tools.explain.formats import DENSE, format_named, is_cheap
+from truetile.tools.explain.formats import DENSE, format_named, is_cheap, weight_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,8 +202,7 @@ class Moe(Call):
                 paired=len(formats) == 2,
                 packed=packed,
                 slabs=packed and formats == formats[:1] * 2 and not grouping.listed and columns % 16 == 0,
-                cheap=self.element_bytes == 2
-                and all(moe.takes_few_registers(name.replace("affine", "MLX")) for name in formats),
+                cheap=self.element_bytes == 2 and all(moe.takes_few_registers(weight_name(name)) for name in formats),
                 vectorised=depth % 16 == 0,
                 copyable=not packed and self.experts * columns < 2**30 and depth * self.element_bytes % 16 == 0,
                 out_copyable=columns % 16 == 0,

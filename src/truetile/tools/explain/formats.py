@@ -28,5 +28,10 @@ def format_named(key: str, name: str, depth: int) -> str:
     return full
 
 
+def weight_name(format: str) -> str:
+    """As a packed weight's own format spells it."""
+    return format.upper().replace("AFFINE", "MLX")
+
+
 def is_cheap(format: str) -> bool:
-    return decodes_cheaply(format.replace("affine", "MLX"))
+    return decodes_cheaply(weight_name(format))

@@ -17,7 +17,7 @@ from truetile.tools.bench.workload import CHECKED, Call, Check, Contender, Input
 from truetile.tools.explain import calls
 from truetile.tools.explain.call import Call as Described
 from truetile.tools.explain.delta_net import DeltaNet
-from truetile.tools.explain.formats import DENSE
+from truetile.tools.explain.formats import DENSE, weight_name
 
 _WEIGHT_BYTES = 2**30  # of all the copies of one matrix: more than any cache holds
 _TABLE_ROWS = 4096
@@ -92,7 +92,7 @@ def _matrices(inputs: Inputs, format: str, rows: int, depth: int, seed: int = 0)
     if format == DENSE:
         made: list[Any] = list(few.normal(rows, depth, scale=depth**-0.5))
     else:
-        made = packed_copies(few, format.upper().replace("AFFINE", "MLX"), rows, depth, seed)
+        made = packed_copies(few, weight_name(format), rows, depth, seed)
     return [made[copy % few.copies] for copy in range(inputs.copies)]
 
 

@@ -130,8 +130,8 @@ class _Peer:
         keys, channels = step.layer.key_heads * step.layer.key_size, step.layer.channels
         self.sizes = [keys, keys, channels - 2 * keys]
         self.parts = [channels] if joined else self.sizes
-        self.name = f"FLA, {'one convolution' if joined else 'three convolutions'}{', values first' * values_first}"
-        self.name, self.chunked = "FLA, chunked" if chunked else self.name, chunked or step.prefill
+        form = f"{'one convolution' if joined else 'three convolutions'}{', values first' * values_first}"
+        self.name, self.chunked = f"FLA, {'chunked' if chunked else form}", chunked or step.prefill
         self.tables: list[list[torch.Tensor]] = []
 
     def _fresh_tables(self) -> list[torch.Tensor]:
