@@ -37,8 +37,6 @@ SUBSET = {
     "moe/one_token_packed norm/residual rope/cache-qk sample/mixed",
     "gfx942": "attention/paged-decode-512 linear/prefill moe/routed norm/residual-three",
 }
-# The faults that docs/check.md lists as open.
-OPEN = {"sm_90": {"attention/dense-every-extra", "attention/paged-decode-256", "attention/paged-prefill-256"}}
 
 
 def test_every_kernel_is_reached_by_a_case():
@@ -64,13 +62,13 @@ def test_default_plans_pass_and_every_control_is_caught(chip, tmp_path):
     receipt = json.loads(finished.stdout)
     summary, gates = receipt["summary"], 4 if chip.startswith("gfx") else 1
     failed = {result["case"] for result in receipt["results"] if any(result["faults"].values())}
-    assert failed <= OPEN.get(chip, set()), finished.stderr
-    assert summary["passed"] + summary["failed"] == gates * len(receipt["results"]) > 0
+    assert not failed, finished.stderr
+    assert summary["passed"] == gates * len(receipt["results"]) > 0
     assert summary["controls_caught"] == summary["controls"], finished.stderr
     assert len({control["gate"] for control in receipt["controls"]}) == gates
     assert summary["executed_on"] == ("emulator" if gates == 4 else "none")
-    assert finished.returncode == bool(failed)
-    assert f"SUMMARY {'FAIL' if failed else 'PASS'} arch={chip}" in finished.stderr
+    assert finished.returncode == 0
+    assert f"SUMMARY PASS arch={chip}" in finished.stderr
     assert json.loads(file.read_text()) == receipt and receipt["format"] == 1
 
 

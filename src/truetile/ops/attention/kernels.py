@@ -101,7 +101,6 @@ def _sweep(
                 total = softmax.merge(total, softmax.close(top, lanes, values, as_is), scale, as_is)
                 top, lanes, values = _empty(PLAN.rows, TRAITS.numerics.lanes, TRAITS.value_width)
                 bound = next_bound(start, TRAITS)
-        positions = start + tl.arange(0, TILE)
         if PLAN.head_step > 0:
             scores, v = _score_in_steps(queries, rows.live, keys, item, start, sizes, TRAITS, PLAN, CAREFUL)
         else:
@@ -116,9 +115,11 @@ def _sweep(
                 scores = tl.where(tl.min(finite.to(tl.int32), 1)[None, :] > 0, scores, float("nan"))
                 v = tl.where(finite, v, tl.zeros_like(v))
         if TRAITS.explicit:
-            scores = _logits(scores, positions, rows, item, extras, sizes, TRAITS)
+            scores = _logits(scores, start, rows, item, extras, sizes, TRAITS)
         if (start < open_begin) | (start + TILE > open_end):
-            scores = hide(scores, positions, item.position + rows.token, item.end, sizes, TRAITS)
+            # Counted from the tile's start, each key is a constant and takes no register.
+            positions = item.position + rows.token - start
+            scores = hide(scores, tl.arange(0, TILE), positions, item.end - start, sizes, TRAITS)
         weights, decay, top, lanes = softmax.step(scores, top, lanes, scale, as_is)
         values = tl.dot(weights.to(v.dtype), v, values * decay, input_precision="ieee")
 
@@ -260,22 +261,24 @@ def _descriptor(view: View, item: Item, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 
 @triton.jit
 def _logits(
-    scores: tl.tensor, keys: tl.tensor, rows: Places, item: Item, extras: Extras, sizes: Sizes, TRAITS: tl.constexpr
+    scores: tl.tensor, start: tl.tensor, rows: Places, item: Item, extras: Extras, sizes: Sizes, TRAITS: tl.constexpr
 ) -> tl.tensor:
     """Scale, cap, then add the bias and ALiBi's penalty."""
     token, head, live = rows
+    within = tl.arange(0, scores.shape[1])
     logits = scores * (extras.scale if extras.k_scale is None else extras.scale * tl.load(extras.k_scale))
     if TRAITS.soft_cap:
         logits = _tanh(logits * (1.0 / extras.soft_cap)) * extras.soft_cap
     if extras.bias is not None:
         row = item.sequence.to(tl.int64) * sizes.bias_batch + head.to(tl.int64) * sizes.bias_head
         row += (item.first_query + token).to(tl.int64) * sizes.bias_query
+        keys = start + within
         pointers = extras.bias + row[:, None] + keys.to(tl.int64)[None, :] * sizes.bias_key
         bias = tl.load(pointers, live[:, None] & (keys < item.end)[None, :], 0.0).to(tl.float32)
         logits = tl.where(bias == HIDDEN, HIDDEN, logits + bias)
     if extras.slopes is not None:
         slopes = tl.load(extras.slopes + item.sequence * sizes.slopes_row + head, live, 0.0).to(tl.float32)
-        distance = tl.abs(keys[None, :] - (item.position + token)[:, None]).to(tl.float32)
+        distance = tl.abs(within[None, :] - (item.position + token - start)[:, None]).to(tl.float32)
         logits = tl.fma(-slopes[:, None], distance, logits)
     return logits
 
