@@ -4,14 +4,16 @@ import pytest
 import torch
 
 import truetile
+from truetile.arch import lookup
 from truetile.errors import InputError, UnsupportedError
 from truetile.formats.dense import Dense
 from truetile.ops.case import TOLERANCE, Draw, Trial, relative_error, same_bits
 from truetile.ops.linear import reference
 from truetile.ops.linear.launcher import multiply
 from truetile.ops.registry import under_each_plan
+from truetile.planning import choosing
 from truetile.runtime.compiling import compiling_ahead
-from truetile.runtime.device import arch_of
+from truetile.runtime.device import arch_of, cpu_as
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 NAN = float("nan")
@@ -96,6 +98,23 @@ def test_bias_and_residual_give_the_bytes_of_separate_launches(dtype, rows, devi
     expected = biased + residual
     assert same_bits(truetile.linear(x, weight, bias, residual=residual), expected)
     assert same_bits(truetile.linear(x, weight, bias, residual=residual, out=residual), expected)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("rows", [100, 300])
+def test_a_last_row_tile_that_overlaps_keeps_the_bits_and_adds_a_residual_once(rows, persistent, device, poisoned):
+    def under(wanted):
+        return choosing(lambda op, problem, default, plans: next(filter(wanted, plans), default))
+
+    x, weight = operands(device, rows, 64, 64)
+    residual = Draw(device, 2).normal(rows, 64, dtype=BF16)
+    with cpu_as(lookup("sm_90")):
+        with under(lambda plan: not plan.copy_engine):
+            expected = truetile.linear(x, weight)
+        with under(lambda plan: plan.copy_out and plan.persistent == persistent):
+            assert same_bits(truetile.linear(x, weight), expected)
+            added = expected + residual
+            assert same_bits(truetile.linear(x, weight, residual=residual, out=residual), added)
 
 
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)

@@ -33,6 +33,7 @@ class Sizes(NamedTuple):
     input_rows: tl.tensor
     columns: tl.tensor
     depth: tl.tensor
+    last_top: tl.tensor | None = None  # the first row of the last tile, if that may overlap the one before
 
 
 @triton.jit(do_not_specialize=["rows", "input_rows", "prefetch_depth"])
@@ -65,7 +66,8 @@ def matmul(
     With `up`, `weight` is the gate. What a call does not use is None: the row map, `up`, the bias, the residual, the
     partials and the descriptors, which are separate arguments because a launch cannot nest them in tuples.
     """
-    sizes = Sizes(rows, input_rows, columns, depth)
+    OVERLAPS: tl.constexpr = x_tiles is not None and residual is None  # a residual may be the output itself
+    sizes = Sizes(rows, input_rows, columns, depth, tl.maximum(rows - PLAN.row_tile, 0) if OVERLAPS else None)
     own, segment = tl.program_id(0), 0
     if PLAN.split:
         own, segment = own // FORM.segments, own % FORM.segments
@@ -102,11 +104,18 @@ def matmul(
 
 @triton.jit
 def corner(tile: tl.tensor, sizes: Sizes, PLAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's first row and column. Tiles run down a band of rows and then across, so neighbours share both in L2."""
+    """A tile's first row and column. Tiles run down a band of rows and then across, so neighbours share both in L2.
+
+    The copy engine is slow to fill rows beyond a tensor's end with zeros. So the last tile may move back to end where
+    the rows do, and the rows that two tiles share are written twice with the same bits.
+    """
     band_tiles = PLAN.band * tl.cdiv(sizes.columns, PLAN.column_tile)
     top, within = tile // band_tiles * PLAN.band, tile % band_tiles
     height = tl.minimum(tl.cdiv(sizes.rows, PLAN.row_tile) - top, PLAN.band)
-    return (top + within % height) * PLAN.row_tile, within // height * PLAN.column_tile
+    row = (top + within % height) * PLAN.row_tile
+    if sizes.last_top is not None:
+        row = tl.minimum(row, sizes.last_top)
+    return row, within // height * PLAN.column_tile
 
 
 @triton.jit

@@ -70,7 +70,7 @@ def matmul_scheduled(
     ring = Ring(slots, _barriers(PLAN.stages, 1), _barriers(PLAN.stages, 2), turns)
     fence_async_shared()
     await_inputs()
-    sizes = Sizes(rows, rows, columns, depth)
+    sizes = Sizes(rows, rows, columns, depth, gl.maximum(rows - PLAN.row_tile, 0) if residual is None else None)
     results = Results(out, out_stride, residual, residual_stride, bias, bias_stride)
     gl.warp_specialize(
         (
