@@ -29,6 +29,12 @@ with compiling_for(lookup(sys.argv[1])) as binaries:
     truetile.attention(q, k, k)
 print(binaries[0].assembly)
 """
+KEYS = """
+import sys
+from truetile.ops.attention.hopper.kernel import attend_scheduled
+from truetile.ops.attention.kernels import attend
+print(sorted(kernel.cache_key for kernel in (attend, attend_scheduled)[:: int(sys.argv[1])]))
+"""
 # All of Hopper, whose Gluon kernels nothing else compiles. Elsewhere, each op or the cases nearest to spilling.
 SUBSET = {
     "sm_90": "",
@@ -43,6 +49,10 @@ def test_every_kernel_is_reached_by_a_case():
     ours = {name for name in kernels_in_source(PACKAGE) if not name.startswith("truetile.tools.check.planted.")}
     assert "truetile.ops.sample.kernels.sample_rows" in ours
     assert set(output_of("-c", REACHED).split()) == ours
+
+
+def test_a_kernel_has_one_key_on_disk_whatever_ran_before_it():
+    assert output_of("-c", KEYS, 1) == output_of("-c", KEYS, -1)
 
 
 def test_a_kernel_is_found_by_its_launch_or_by_its_wait(tmp_path):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from triton import knobs
 from triton.runtime import _allocation, driver
-from triton.runtime.jit import JITCallable
+from triton.runtime.jit import DependenciesFinder, JITCallable
 
 from truetile.arch import Arch, Family
 from truetile.numerics import AMD_MATRIX_OPTIONS
@@ -25,6 +25,7 @@ if INTERPRETING:
 
 _interpreting = threading.Lock()  # the interpreter keeps its place in the grid, and its patches, in globals
 _parse, _parsing = JITCallable.parse, threading.RLock()
+_update_hash = DependenciesFinder._update_hash
 
 
 def _parse_alone(function: Any) -> Any:
@@ -33,7 +34,13 @@ def _parse_alone(function: Any) -> Any:
         return _parse(function)
 
 
-JITCallable.parse = _parse_alone
+def _hash_callee_first(finder: Any, callee: Any) -> None:
+    """In Triton 3.6 a kernel's key depends on which kernels were hashed before it, so the disk cache would miss."""
+    _ = callee.cache_key
+    _update_hash(finder, callee)
+
+
+JITCallable.parse, DependenciesFinder._update_hash = _parse_alone, _hash_callee_first
 
 # Set while launches are not to reach a GPU. It gets the kernel, its arguments and its options, with the grid.
 diverted: ContextVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], None] | None] = ContextVar(
