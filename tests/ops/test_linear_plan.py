@@ -8,7 +8,7 @@ import pytest
 from truetile.arch import CHIPS, Family, lookup
 from truetile.numerics import packed_segment_depth
 from truetile.ops.linear.plan import candidates, rule
-from truetile.ops.linear.tiles import SCRATCH_BYTES, Problem, Scheduled, Streamed, StreamedApart, Unpacking
+from truetile.ops.linear.tiles import SCRATCH_BYTES, MatmulPlan, Problem, Scheduled, Streamed, StreamedApart, Unpacking
 from truetile.planning import Evidence
 
 
@@ -133,6 +133,17 @@ def test_a_pair_runs_apart_only_where_that_spreads_it_better():
 
 def test_a_dear_format_splits_on_hopper_where_folded_programs_would_be_alone_on_their_units():
     assert rule(packed(128, 4096, 12_288), lookup("sm_90")).split
+
+
+def test_a_dear_format_streams_its_segments_unless_wide_tiles_fill_one_round():
+    shapes = ((64, 4096, 14_336), (64, 5120, 5120), (128, 2560, 9728), (256, 2560, 9728))
+    kinds = [type(rule(packed(*shape), lookup("sm_90"))) for shape in shapes]
+    assert kinds == [MatmulPlan, Streamed, Streamed, Scheduled]
+
+
+def test_folded_segments_keep_a_whole_tile_on_hopper():
+    plan = rule(Problem(rows=2048, columns=2048, depth=4096, segment_depth=512), lookup("sm_90"))
+    assert (plan.row_tile, plan.column_tile, plan.warps) == (128, 128, 8)
 
 
 def test_segments_are_pinned():

@@ -4,9 +4,10 @@ A dense product is one chain over the depth, so few rows get their parallelism f
 bandwidth from a deep pipeline. Under 113 KiB of shared memory, a program can start beside the last kernel's.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from truetile.ops.linear.tiles import MatmulPlan
+from truetile.ops.linear.tiles import MatmulPlan, Problem
 from truetile.planning import Evidence
 
 EVIDENCE = Evidence.MEASURED
@@ -36,24 +37,39 @@ class Choice(NamedTuple):
     least_fill: float  # tiles for each compute unit
     plan: MatmulPlan
     why: str
+    suits: Callable[[Problem], bool] = lambda problem: True
+
+
+def _unpaired(problem: Problem) -> bool:
+    return not problem.paired
+
+
+def _unsegmented(problem: Problem) -> bool:
+    """The total that segments are folded into would halve a tile of four warps."""
+    return problem.segment_depth == 0
 
 
 _ANY = float("inf")
 
-# Among the rows with the tightest bound that admits the problem, the first whose tiles fill the chip wins.
+# Among the rows with the tightest bound that admits the problem, the first that suits it and fills the chip wins.
 RULE = (
-    Choice(16, 1.01, _tile(16, 32, 256, 2, 4, _POINTERS, 8), "few rows stream the weights, several programs to a unit"),
-    Choice(16, 0.9, _tile(16, 32, 256, 2, 6, _POINTERS, 8), "a unit's only program needs a deep pipeline"),
+    Choice(16, 2.5, _tile(16, 32, 256, 2, 4, _POINTERS, 8), "few rows stream the weights, several programs to a unit"),
+    Choice(16, 1.01, _tile(16, 32, 256, 2, 4, _POINTERS, 8), "two or three programs share a unit", _unpaired),
+    Choice(16, 0.9, _tile(16, 32, 256, 2, 6, _POINTERS, 8), "so few programs each need a deep pipeline"),
+    Choice(16, 0.5, _tile(16, 32, 256, 4, 6, _POINTERS, 8), "with units idle, each program loads with four warps"),
     Choice(16, 0.25, _tile(16, 16, 256, 1, 6, _POINTERS, 8), "few rows and few columns take the narrowest tile"),
     Choice(16, 0.0, _tile(16, 16, 512, 2, 4, _POINTERS, 8), "a handful of programs load with two warps each"),
+    Choice(32, 0.7, _tile(32, 64, 64, 4, 4, _TMA), "one row tile reads each weight once"),
+    Choice(32, 0.25, _tile(32, 64, 256, 4, 4, _TMA), "a unit's only program takes long steps"),
+    Choice(32, 0.0, _tile(32, 32, 256, 4, 4, _TMA, 8), "few columns need narrow tiles to fill the chip"),
     Choice(64, 0.7, _tile(64, 64, 64, 4, 4, _TMA), "one row tile reads each weight once"),
-    Choice(64, 0.51, _tile(64, 64, 128, 4, 6, _TMA, 8), "narrower tiles would need a second round"),
+    Choice(64, 0.25, _tile(64, 64, 128, 4, 6, _TMA, 8), "a unit's only program needs a deep pipeline"),
     Choice(64, 0.0, _tile(64, 32, 256, 4, 4, _TMA, 8), "few columns need narrow tiles to fill the chip"),
     Choice(_ANY, 2.5, _tile(256, 128, 64, 8, 4, _PERSISTENT), "the largest tile loads the least for each product"),
-    Choice(_ANY, 1.4, _tile(128, 128, 64, 4, 5, _PERSISTENT), "over several waves, loads can hide the epilogue"),
-    Choice(_ANY, 0.7, _tile(128, 128, 64, 8, 5, _TMA_OUT), "the largest tile that fills the chip"),
-    Choice(_ANY, 0.7, _tile(128, 64, 128, 4, 4, _TMA), "the largest tile that fills the chip"),
-    Choice(_ANY, 0.0, _tile(64, 64, 128, 4, 5, _TMA), "a small product needs small tiles to fill the chip"),
+    Choice(_ANY, 1.4, _tile(128, 128, 64, 4, 5, _PERSISTENT), "over waves, loads can hide the epilogue", _unsegmented),
+    Choice(_ANY, 0.51, _tile(128, 128, 64, 8, 5, _TMA_OUT), "smaller tiles would need a second round"),
+    Choice(_ANY, 0.51, _tile(128, 64, 128, 4, 4, _TMA), "smaller tiles would need a second round"),
+    Choice(_ANY, 0.0, _tile(64, 64, 128, 4, 6, _TMA, 8), "a small product needs small tiles to fill the chip"),
 )
 
 # By the most rows that they suit. The rule's tiles for those rows are candidates too.
@@ -65,7 +81,6 @@ SEARCH = {
         _tile(16, 32, 256, 2, 6, _POINTERS),
         _tile(16, 32, 256, 2, 6, _POINTERS, 16),
         _tile(16, 32, 256, 2, 6, _TMA, 8),
-        _tile(16, 32, 256, 4, 6, _POINTERS, 8),
         _tile(16, 32, 512, 2, 3, _TMA, 8),
         _tile(16, 32, 512, 2, 5, _TMA, 8),
         _tile(16, 64, 128, 4, 3, _TMA),
@@ -84,6 +99,7 @@ SEARCH = {
         _tile(32, 64, 256, 4, 4, _TMA),
         _tile(64, 32, 128, 4, 5, _POINTERS, 8),
         _tile(64, 64, 128, 4, 3, _TMA, 8),
+        _tile(64, 64, 128, 4, 6, _TMA, 8),
         _tile(64, 64, 64, 4, 6, _TMA, 8),
         _tile(64, 64, 64, 4, 6, _POINTERS),
         _tile(64, 128, 64, 4, 4, _TMA),
@@ -92,7 +108,7 @@ SEARCH = {
     256: (
         _tile(32, 64, 256, 4, 4, _TMA, 8),
         _tile(64, 64, 64, 4, 6, _TMA),
-        _tile(64, 64, 128, 4, 6, _TMA, 8),
+        _tile(64, 64, 128, 4, 5, _TMA),
         _tile(64, 128, 128, 8, 4, _TMA),
         _tile(128, 64, 64, 4, 4, _TMA),
         _tile(128, 64, 64, 4, 8, _TMA, 8),
@@ -104,6 +120,7 @@ SEARCH = {
         _tile(256, 64, 64, 4, 5, _TMA_OUT),
     ),
     _ANY: (
+        _tile(64, 64, 128, 4, 5, _TMA),
         _tile(128, 64, 64, 4, 4, _TMA),
         _tile(128, 128, 64, 4, 3, _TMA_OUT),
         _tile(128, 128, 64, 8, 3, _TMA_OUT),

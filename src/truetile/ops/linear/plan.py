@@ -119,7 +119,7 @@ def rule(problem: Problem, arch: Arch) -> Plan:
         return _packed_rule(problem, arch)
     if not has_table(problem, arch):
         return pick_tile(tiles_for(problem, arch), problem, arch)
-    fitted = ((choice, fit(choice.plan, problem, arch)) for choice in _choices(problem))
+    fitted = ((choice, fit(choice.plan, problem, arch)) for choice in _choices(problem) if choice.suits(problem))
     choice, plan = next((c, plan) for c, plan in fitted if plan.tiles(problem) >= c.least_fill * arch.compute_units)
     return replace(plan, why=choice.why, evidence=hopper_table.EVIDENCE)
 
@@ -138,19 +138,28 @@ def _packed_rule(problem: Problem, arch: Arch) -> Plan:
         best = min(
             scheduled, key=lambda plan: ceil_div(plan.tiles(problem), arch.compute_units) * (plan.row_tile + overhead)
         )
-        if problem.rows >= _UNPACKS_FROM_ROWS or _mostly_fills(best, problem, arch):
+        fills = _mostly_fills(best, problem, arch) if problem.cheap else 2 * best.tiles(problem) > arch.compute_units
+        if problem.rows >= _UNPACKS_FROM_ROWS or fills:
             return replace(best, why="one warpgroup decodes while the other multiplies, in the fewest, fullest rounds")
     if problem.rows >= _UNPACKS_FROM_ROWS and (unpacked := _unpackings(problem)):
         return replace(unpacked[0], why="with so many rows, decoding the weights once costs less than once a row tile")
     folded, split = tiles_for(problem, arch), _split_tiles(problem, arch)
     if split and (problem.rows <= FEW_ROWS or _leaves_idle(folded[0], problem, arch)):
         plan = pick_tile(split, problem, arch)
+        if not problem.cheap and not _is_one_round(plan, problem, arch) and (streamed := _streamed(problem, arch)):
+            why = "the segments of a format that is dear to decode spread best as many small programs"
+            return replace(streamed[0], why=why, evidence=Evidence.MEASURED)
         return replace(plan, why=f"{problem.segments} segments side by side fill the chip better; {plan.why}")
     return pick_tile(folded, problem, arch)
 
 
 def _mostly_fills(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
     return plan.programs(problem) >= 0.7 * arch.compute_units
+
+
+def _is_one_round(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
+    """Whether programs of eight warps, two to a compute unit, all run at once."""
+    return plan.warps == 8 and plan.programs(problem) <= 2 * arch.compute_units
 
 
 def _leaves_idle(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
