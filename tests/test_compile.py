@@ -29,6 +29,18 @@ with compiling_for(lookup(sys.argv[1])) as binaries:
     truetile.attention(q, k, k)
 print(binaries[0].assembly)
 """
+LONG_PROMPT = """
+import torch, truetile
+from truetile.arch import lookup
+from truetile.formats.synthetic import random_weight
+from truetile.runtime.compiling import compiling_for
+from truetile.tools.check.assembly import delays, usage
+arch, x = lookup("sm_90"), torch.empty(512, 256, dtype=torch.bfloat16)
+weight = random_weight("Q4_K", 12288, 256, x.dtype, x.device)
+with compiling_for(arch) as binaries:
+    truetile.gate_up(x, weight, weight)
+print([(each.name, *delays(each, arch, usage(each, arch), True)) for each in binaries])
+"""
 KEYS = """
 import sys
 from truetile.ops.attention.hopper.kernel import attend_scheduled
@@ -80,6 +92,10 @@ def test_default_plans_pass_and_every_control_is_caught(chip, tmp_path):
     assert finished.returncode == 0
     assert f"SUMMARY PASS arch={chip}" in finished.stderr
     assert json.loads(file.read_text()) == receipt and receipt["format"] == 1
+
+
+def test_a_prompts_gate_and_up_in_q4_k_do_not_spill_on_hopper():
+    assert output_of("-c", LONG_PROMPT).strip() == "[('matmul_scheduled',)]"
 
 
 def test_the_offline_tool_reports_each_binary():

@@ -66,6 +66,18 @@ def _packed(rows: int, columns: int, depth: int, name: str, out_dtype: torch.dty
     )
 
 
+def _packed_pair(device: torch.device) -> Trial:
+    """It has no residual, so on Hopper its last row tile overlaps the one before."""
+    x = Draw(device).normal(100, 1024, dtype=torch.bfloat16)
+    gate, up = (random_weight("Q4_K", 16, 1024, x.dtype, device, seed) for seed in (0, 1))
+    return Trial(
+        run=lambda: [gate_up(x, gate, up)],
+        exact=lambda: [reference.gate_up(x.double(), gate.decode().double(), up.decode().double(), "silu")],
+        tolerance=TOLERANCE[x.dtype],
+        part=Part(lambda: [gate_up(x[_LAST], gate, up)], _LAST),
+    )
+
+
 def _packed_abreast(device: torch.device) -> Trial:
     """As Q and K beside V, for as many rows as a small batch decodes."""
     x = Draw(device).normal(17, 1024, dtype=torch.bfloat16)
@@ -87,5 +99,6 @@ CASES = [
     Case("gate_up_prefill_gelu", partial(_gate_up, 130, 144, 128, torch.float16, "gelu")),
     Case("packed_split", partial(_packed, 3, 48, 1280, "Q4_K", torch.float32)),
     Case("packed_abreast", _packed_abreast),
+    Case("packed_pair", _packed_pair),
     Case("packed_prefill", partial(_packed, 520, 48, 1024, "MLX4_G64", torch.bfloat16)),
 ]

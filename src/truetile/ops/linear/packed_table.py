@@ -86,8 +86,8 @@ def _streamed_together(problem: Problem, arch: Arch) -> Iterator[Streamed]:
     # Programs start wherever the last kernel's end. With room for a fourth, some units would get four and others two.
     if ceil_div(base.programs(problem), arch.compute_units) == 3:
         base = replace(base, registers=THREE_A_UNIT)
-    if rows * problem.weights > 64 and not problem.cheap:  # it would spill
-        base = replace(base, registers=255)
+    if problem.paired and not problem.cheap and (base.split or rows == 64):  # it would spill
+        base = replace(base, registers=255 if rows == 64 else THREE_A_UNIT)
     yield base
     yield from (replace(base, lookahead=lookahead) for lookahead in (ahead // 2, 2 * ahead))
     yield replace(base, overlaps=not base.overlaps)

@@ -29,7 +29,7 @@ from truetile.runtime.gluon import async_load, barrier
 from truetile.runtime.primitives import await_inputs
 
 REGISTERS_AT_LAUNCH = 168
-_COMPUTING_REGISTERS, _LOADING_REGISTERS = gl.constexpr(232), gl.constexpr(40)
+_COMPUTING_REGISTERS, _LOADING_REGISTERS = gl.constexpr(240), gl.constexpr(24)
 _SLAB = gl.constexpr(tiles.PACKED_STEP)
 _COLUMNS = gl.constexpr(64)  # of one warpgroup
 
