@@ -9,7 +9,7 @@ from truetile.models import hybrid
 from truetile.models.families import FAMILIES, Mixture, Multipliers
 from truetile.models.hybrid import Recurrence
 from truetile.models.rotation import DividedRope
-from truetile.models.settings import Settings, count, flag, honour, malformed, positive
+from truetile.models.settings import Settings, count, flag, honour, honour_stated, malformed, positive
 from truetile.ops.rope.spec import Rope
 
 
@@ -104,9 +104,7 @@ def describe(settings: Settings) -> ModelConfig:
     settings = {"rms_norm_eps": 1e-6, **family.defaults, **settings}
     if settings.get("architectures"):
         honour("architectures", settings["architectures"], [family.architecture])
-    for key, values in _HONOURED.items():
-        if settings.get(key) is not None:
-            honour(key, settings[key], *values)
+    honour_stated(settings, _HONOURED)
     packed, method = settings.get("quantization") is not None, settings.get("quantization_config")
     # MLX repeats its own record under this key. Every other quantiser names its method there.
     if method is not None and not (packed and isinstance(method, dict) and "quant_method" not in method):

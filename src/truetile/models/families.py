@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from truetile.errors import CheckpointError
 from truetile.models import hybrid
-from truetile.models.settings import Settings, count, flag, honour, malformed, positive
+from truetile.models.settings import Settings, count, flag, honour_layer_types, honour_stated, malformed, positive
 from truetile.ops.moe.plan import MOST_EXPERTS, MOST_SLOTS
 
 
@@ -61,10 +61,7 @@ def _mixtral_windows(settings: Settings, layers: int) -> list[int | None]:
 
 def _typed_windows(settings: Settings, layers: int, window: int | None) -> list[int | None]:
     kinds = settings["layer_types"]
-    if not isinstance(kinds, list) or len(kinds) != layers:
-        malformed("layer_types", kinds, f"a list of {layers} entries, one for each layer")
-    for kind in kinds:
-        honour("layer_types", kind, "full_attention", "sliding_attention")
+    honour_layer_types(kinds, layers, "full_attention", "sliding_attention")
     if window is None and "sliding_attention" in kinds:
         raise CheckpointError("the config's layer_types has sliding layers and its sliding_window is off: set one")
     return [window if kind == "sliding_attention" else None for kind in kinds]
@@ -84,9 +81,7 @@ def _qwen_experts(settings: Settings, layers: int) -> Mixture:
 
 
 def _hybrid_experts(settings: Settings, layers: int) -> Mixture:
-    for key, value in {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}.items():
-        if settings.get(key) is not None:
-            honour(key, settings[key], value)
+    honour_stated(settings, {"norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)})
     width, shared = (count(settings, f"{kind}_intermediate_size", 512) for kind in ("moe", "shared_expert"))
     return Mixture(*_routing(settings), width, renormalize=True, shared=shared)
 

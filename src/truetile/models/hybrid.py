@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from truetile.errors import UnsupportedError
-from truetile.models.settings import Settings, count, flag, honour, malformed
+from truetile.models.settings import Settings, count, flag, honour_layer_types, honour_stated, malformed
 from truetile.ops.delta_net.plan import LARGEST_HEAD, WIDEST_CONVOLUTION
 
 DEFAULTS: dict[str, Any] = {
@@ -63,9 +63,7 @@ def text_part(settings: Settings) -> Settings:
 
 
 def recurrence(settings: Settings, layers: int) -> Recurrence:
-    for key, values in _HONOURED.items():
-        if settings.get(key) is not None:
-            honour(key, settings[key], *values)
+    honour_stated(settings, _HONOURED)
     key_heads, value_heads = count(settings, "linear_num_key_heads", 16), count(settings, "linear_num_value_heads", 32)
     if value_heads % key_heads:
         malformed("linear_num_key_heads", key_heads, f"a divisor of linear_num_value_heads, {value_heads}")
@@ -89,10 +87,7 @@ def _recurrent_layers(settings: Settings, layers: int) -> frozenset[int]:
     if (kinds := settings.get("layer_types")) is None:
         interval = count(settings, "full_attention_interval", 4)
         kinds = ["linear_attention" if (layer + 1) % interval else "full_attention" for layer in range(layers)]
-    if not isinstance(kinds, list) or len(kinds) != layers:
-        malformed("layer_types", kinds, f"a list of {layers} entries, one for each layer")
-    for kind in kinds:
-        honour("layer_types", kind, "full_attention", "linear_attention")
+    honour_layer_types(kinds, layers, "full_attention", "linear_attention")
     if len(set(kinds)) == 1:
         raise UnsupportedError(
             f"the config's layers are all {kinds[0]}, which is not supported: use a model with both kinds"

@@ -37,6 +37,20 @@ def honour(key: str, value: Any, *supported: Any) -> None:
         raise UnsupportedError(f"the config's {key} is {_spelled(value)}, which is not supported: use a model {fix}")
 
 
+def honour_stated(settings: Settings, supported: Mapping[str, tuple[Any, ...]]) -> None:
+    """`honour` each of these keys that is neither absent nor null."""
+    for key, values in supported.items():
+        if settings.get(key) is not None:
+            honour(key, settings[key], *values)
+
+
+def honour_layer_types(kinds: Any, layers: int, *supported: str) -> None:
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        malformed("layer_types", kinds, f"a list of {layers} entries, one for each layer")
+    for kind in kinds:
+        honour("layer_types", kind, *supported)
+
+
 def malformed(key: str, value: Any, wanted: str) -> NoReturn:
     raise CheckpointError(f"the config's {key} must be {wanted}, and is {_spelled(value)}: correct config.json")
 
