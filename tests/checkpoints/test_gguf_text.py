@@ -9,7 +9,7 @@ from tiny_quantised import byte_vocabulary, piece_vocabulary, write_gguf
 
 from truetile.checkpoints.gguf.file import GgufFile
 from truetile.checkpoints.gguf.vocabulary import read_tokenizer
-from truetile.checkpoints.tokenizer import TextStream
+from truetile.checkpoints.text_stream import TextStream
 from truetile.errors import InputError
 
 

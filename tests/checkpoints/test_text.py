@@ -10,7 +10,8 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from truetile.checkpoints.chat import ChatTemplate
 from truetile.checkpoints.folder import Folder
-from truetile.checkpoints.tokenizer import TextStream, Tokenizer, read_tokenizer
+from truetile.checkpoints.text_stream import TextStream
+from truetile.checkpoints.tokenizer import Tokenizer, read_tokenizer
 from truetile.engine.text import Transcript
 from truetile.errors import CheckpointError, InputError
 from truetile.server.logprobs import Offsets

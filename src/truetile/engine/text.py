@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from truetile.checkpoints.tokenizer import TextStream, Tokenizer
+from truetile.checkpoints.text_stream import TextStream
+from truetile.checkpoints.tokenizer import Tokenizer
 
 
 class Transcript:

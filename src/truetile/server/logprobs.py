@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from truetile.checkpoints.tokenizer import TextStream, Tokenizer
+from truetile.checkpoints.text_stream import TextStream
+from truetile.checkpoints.tokenizer import Tokenizer
 from truetile.engine.requests import Logprob
 
 _LOWEST = -9999.0  # JSON has no infinity
