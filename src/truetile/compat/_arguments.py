@@ -10,9 +10,13 @@ from truetile.errors import InputError
 
 def count_of(name: str, value: Any) -> int:
     """Callers pass NumPy integers and one-element tensors too."""
-    if not hasattr(value, "__index__") or value < 0:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        count = None
+    if count is None or count < 0:
         raise InputError(f"{name} must be an integer of at least 0, and is {value!r}")
-    return operator.index(value)
+    return count
 
 
 def window_of(window_size: tuple[int, int]) -> tuple[int | None, int | None]:
