@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import closing
 
 import openai
 import pytest
@@ -125,6 +126,12 @@ def test_an_unknown_model_path_or_method(served):
     assert error_of(served.fetch("/v1/models/other"), 404)["param"] == "model"
     assert "/v1/embeddings" in error_of(served.fetch("/v1/embeddings", {}), 404)["message"]
     assert "GET" in error_of(served.fetch(COMPLETIONS), 405)["message"]
+
+
+def test_a_wrong_method_is_told_the_right_one(served):
+    with closing(served.send(COMPLETIONS)) as connection:
+        response = connection.getresponse()
+        assert (response.status, response.getheader("Allow")) == (405, "POST")
 
 
 def test_the_limit_on_a_body_holds_with_or_without_its_length(served):

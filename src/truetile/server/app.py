@@ -128,7 +128,10 @@ def build_app(driver: Driver, name: str, key: str | None) -> Gate:
 
 async def _respond(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = ApiError(f"{request.method} {request.scope['path']!r}: {error.detail}", status=error.status_code)
-    elif not isinstance(error, ApiError):
+        message = f"{request.method} {request.scope['path']!r}: {error.detail}"
+        response = ApiError(message, status=error.status_code).response()
+        response.headers.update(error.headers or {})  # a 405 must say which methods are allowed
+        return response
+    if not isinstance(error, ApiError):
         error = ApiError(f"truetile has a bug ({type(error).__name__}): see the server's log", status=500)
     return error.response()
