@@ -157,6 +157,7 @@ def test_the_named_shapes_have_their_models_sizes():
     [
         *((f"-p {text}", "-p") for text in ("x", "1,", "9-3", "0-8*2", "1-8*1", "1-8+0")),
         ("-p 1-999999999", "1,000 tests"),
+        ("-p 0-5000 -n 0", "1,000 tests"),
         ("-p 0 -n 0", "no test"),
         ("-pg 5", "-pg"),
         ("-npl 0", "--streams"),

@@ -56,7 +56,8 @@ def trials_of(
 
 
 def numbers(flag: str, texts: Sequence[str], least: int = 0) -> list[int]:
-    found = [number for text in texts for item in text.split(",") for number in islice(_range(flag, item), _MOST + 1)]
+    """A long range is cut where it still makes too many tests, even if it starts at 0, which may make none."""
+    found = [number for text in texts for item in text.split(",") for number in islice(_range(flag, item), _MOST + 2)]
     if min(found, default=least) < least:
         raise InputError(f"{flag} must be {least} or more, and holds {min(found)}")
     return found
