@@ -6,7 +6,7 @@ Any change that moves a bit, here or in a kernel, raises `VERSION`.
 
 What needs no record:
 - A dense matmul is one fp32 chain over the depth, in ascending order, rounded once.
-- A row sum halves the row until one element is left, since a built-in reduction's order follows the layout.
+- A row sum adds in pairs, neighbours in a norm and halves in a softmax: a built-in sum's order follows the layout.
 - The compiler never fuses a multiply and an add. Each FMA is written out.
 """
 

@@ -1,4 +1,4 @@
-"""The seam between a weight format and the ops that read it. A new format subclasses `Weight` in one file."""
+"""The seam between a weight format and the ops that read it. One that `Format` cannot state subclasses `Weight`."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field

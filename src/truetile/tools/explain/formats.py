@@ -1,4 +1,4 @@
-"""Weight formats by name. A plan needs to know only whether a weight is packed."""
+"""Weight formats by name. A plan needs to know only whether a weight is packed, and how dear it is to decode."""
 
 from truetile.errors import InputError, UnsupportedError
 from truetile.ops.linear.tiles import decodes_cheaply
