@@ -85,6 +85,12 @@ def print_records(deltas: Iterable["Delta"]) -> None:
             print(json.dumps({field: getattr(delta.completion, field) for field in _RECORD_FIELDS}), flush=True)
 
 
+def abridged(message: str) -> str:
+    """Its start and its end, in one line: a compiler gives the cause last."""
+    text = " ".join(message.split())
+    return text if len(text) <= 300 else f"{text[:140]} ... {text[-155:]}"
+
+
 def cause_of(error: Exception) -> str | None:
     """What to tell the user of an error that is not a bug, or None."""
     if isinstance(error, TruetileError):

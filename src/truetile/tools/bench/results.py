@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from truetile.errors import InputError
+from truetile.tools.console import abridged
 
 Row = dict[str, Any]
 Verdict = dict[str, Any]
@@ -28,9 +29,7 @@ class Role(StrEnum):
 
 
 def one_line(error: BaseException) -> str:
-    """The start and the end of a message: a compiler gives the cause last."""
-    text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text if len(text) <= 300 else f'{text[:140]} ... {text[-155:]}'}"
+    return f"{type(error).__name__}: {abridged(str(error))}"
 
 
 def microseconds(row: Row | None, name: str = OURS) -> float | None:

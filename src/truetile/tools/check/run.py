@@ -11,6 +11,7 @@ from truetile.tools.check.controls import controls_for
 from truetile.tools.check.fitting import Report, compile_together, fit
 from truetile.tools.check.gates import RUNNING, Gate, run_gates
 from truetile.tools.check.site import Site
+from truetile.tools.console import abridged
 
 _GPU_REPEATS = 3  # the emulator has no timing, so there the guarded repeat is enough
 _PATH = re.compile(r"(?<![\w.])~?/[^\s'\",:]+")
@@ -91,5 +92,4 @@ def _faults_of(reports: list[Report]) -> list[str]:
 
 def _told(error: Exception) -> str:
     """An error in one line, without the paths that would name its owner."""
-    text = _PATH.sub("<path>", " ".join(str(error).split()))
-    return f"{type(error).__name__}: {text if len(text) <= 300 else f'{text[:140]} ... {text[-155:]}'}"
+    return f"{type(error).__name__}: {abridged(_PATH.sub('<path>', str(error)))}"
