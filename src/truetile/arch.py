@@ -42,6 +42,11 @@ class Arch:
         return self.name.startswith("gfx")
 
     @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, as in sm_90, or 0 for an AMD chip."""
+        return 0 if self.is_amd else int(self.name.removeprefix("sm_"))
+
+    @property
     def is_rdna35(self) -> bool:
         return self.name.startswith("gfx115")
 

@@ -241,6 +241,7 @@ X, WEIGHT, OUT = torch.ones(4, 8, dtype=BF16), torch.ones(8, 8, dtype=BF16), tor
         ({"residual": X[:1]}, r"residual must have shape \(4, 8\)"),
         ({"residual": X.float()}, "residual must be bfloat16"),
         ({"out_dtype": FP16}, "out_dtype must be bfloat16 or float32"),
+        ({"out_dtype": [FP32]}, "out_dtype must be bfloat16 or float32"),
         ({"out": OUT[:4], "out_dtype": FP32}, "out must be float32"),
         ({"out": OUT}, r"out must have shape \(4, 8\)"),
         ({"out": OUT[:1].expand(4, 8)}, "out is written to and is an expanded view"),

@@ -5,8 +5,7 @@ import torch
 from truetile.compat._arguments import count_of, soft_cap_of, window_of
 from truetile.errors import InputError, UnsupportedError
 from truetile.ops.attention.api import paged_attention
-from truetile.ops.attention.call import FP8
-from truetile.runtime.checks import FLOATS, INDICES, dtype_name, expect
+from truetile.runtime.checks import FLOATS, FP8, INDICES, dtype_name, expect
 
 __all__ = ["unified_attention"]
 

@@ -8,6 +8,7 @@ from truetile.errors import InputError, UnsupportedError
 from truetile.runtime.tracing import is_tracing
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 INDICES = (torch.int32, torch.int64)
 
 

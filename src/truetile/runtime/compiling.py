@@ -120,7 +120,7 @@ class _AbsentCard:
     def get_current_target(self) -> GPUTarget:
         if self.arch.is_amd:
             return GPUTarget("hip", self.arch.name, self.arch.wave)
-        return GPUTarget("cuda", int(self.arch.name[3:]), self.arch.wave)
+        return GPUTarget("cuda", self.arch.capability, self.arch.wave)
 
     def get_current_device(self) -> str:
         return self.arch.name  # Triton keeps one cache of binaries for each value

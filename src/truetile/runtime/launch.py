@@ -70,7 +70,7 @@ def launch(
     options |= {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": False, "grid": (programs,)}
     if arch.family is Family.CDNA:
         options |= AMD_MATRIX_OPTIONS
-    elif not arch.is_amd and int(arch.name[3:]) >= 90:
+    elif arch.capability >= 90:
         options["launch_pdl"] = True
     if (divert := diverted.get()) is None:
         start(kernel, device, arguments, options)

@@ -8,8 +8,9 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from truetile.errors import UnsupportedError
 from truetile.integrations.vllm.step import Step
 from truetile.ops.attention.api import paged_attention, ragged_attention
-from truetile.ops.attention.call import FP8, WORKSPACE_BYTES
+from truetile.ops.attention.call import WORKSPACE_BYTES
 from truetile.ops.rope.api import write_cache
+from truetile.runtime.checks import FP8
 
 CACHE_DTYPES = {
     "auto": None,

@@ -9,7 +9,6 @@ import torch
 from truetile.errors import InputError
 from truetile.ops.attention import reference
 from truetile.ops.attention.call import (
-    FP8,
     WORKSPACE_BYTES,
     Call,
     Causal,
@@ -21,7 +20,7 @@ from truetile.ops.attention.call import (
     mask_of,
     scoring,
 )
-from truetile.runtime.checks import FLOATS, INDICES, expect, expect_apart, expect_writable
+from truetile.runtime.checks import FLOATS, FP8, INDICES, expect, expect_apart, expect_writable
 from truetile.runtime.device import arch_of
 from truetile.runtime.memory import unwritten
 from truetile.runtime.tracing import is_tracing

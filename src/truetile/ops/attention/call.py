@@ -11,7 +11,6 @@ import torch
 from truetile.errors import InputError, UnsupportedError
 from truetile.runtime.checks import FLOATS, expect, expect_apart, is_same_view
 
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 LARGEST_HEAD = 512
 WORKSPACE_BYTES = 256 * 2**20
 UNBOUNDED = 2**28  # a window this wide hides nothing, and positions plus windows still fit 32 bits

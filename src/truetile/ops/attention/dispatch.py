@@ -10,11 +10,12 @@ from truetile.arch import Arch, Family
 from truetile.errors import UnsupportedError
 from truetile.ops.attention import items, kernels, results, work
 from truetile.ops.attention.arguments import Extras, Results, Scale, Sizes, view_of
-from truetile.ops.attention.call import FP8, UNBOUNDED, Call
+from truetile.ops.attention.call import UNBOUNDED, Call
 from truetile.ops.attention.hopper.plan import LONE_PACE, ScheduledPlan
 from truetile.ops.attention.plan import merge_planner, planner
 from truetile.ops.attention.records import AttentionPlan, Problem, Traits, head_blocks
 from truetile.planning import Plan, ceil_div
+from truetile.runtime.checks import FP8
 from truetile.runtime.launch import launch
 
 _LOG2E = math.log2(math.e)
@@ -74,7 +75,7 @@ def _problem(call: Call, arch: Arch) -> Problem:
         raise UnsupportedError(
             f"a sequence may hold at most {UNBOUNDED - 1:,} tokens: pass a shorter view or page table"
         )
-    if k.dtype is torch.float8_e4m3fn and arch.family is Family.AMPERE and int(arch.name[3:]) < 89:
+    if k.dtype is torch.float8_e4m3fn and arch.family is Family.AMPERE and arch.capability < 89:
         raise UnsupportedError(f"{arch.name} cannot read a float8_e4m3fn cache: use float8_e5m2 or a 16-bit type")
     extras = {
         "soft_cap": call.soft_cap is not None,

@@ -63,7 +63,7 @@ def _linear(
     if activation is not None:
         _check_activation(activation)
     shape, out_dtypes = (*x.shape[:-1], sum(part.shape[0] for part in parts)), dict.fromkeys((x.dtype, torch.float32))
-    if out_dtype is not None and out_dtype not in out_dtypes:
+    if out_dtype is not None and out_dtype not in (x.dtype, torch.float32):
         raise InputError(f"out_dtype must be {' or '.join(map(dtype_name, out_dtypes))}, and is {out_dtype}")
     if bias is not None:
         expect("bias", bias, shape[-1:], x.dtype, x.device)

@@ -9,14 +9,13 @@ from truetile.errors import InputError, UnsupportedError
 from truetile.ops.norm.api import check_eps
 from truetile.ops.rope import reference
 from truetile.ops.rope.spec import LARGEST_HEAD, Rope
-from truetile.runtime.checks import FLOATS, INDICES, dtype_name, expect, expect_writable
+from truetile.runtime.checks import FLOATS, FP8, INDICES, dtype_name, expect, expect_writable
 from truetile.runtime.device import arch_of
 from truetile.runtime.repeats import repeated
 from truetile.runtime.tracing import is_tracing
 
 __all__ = ["Rope", "rope", "rope_and_cache", "write_cache"]
 
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -148,7 +147,7 @@ def _check_write(
     """Returns the chip that will write, or None for the reference and while tracing."""
     shape, dtype, device = k.shape, k.dtype, k.device
     expect("v", v, shape, dtype, device)
-    expect("k_cache", k_cache, ("pages", "page_size", shape[1], shape[2]), (dtype, *_FP8), device)
+    expect("k_cache", k_cache, ("pages", "page_size", shape[1], shape[2]), (dtype, *FP8), device)
     expect("v_cache", v_cache, k_cache.shape, k_cache.dtype, device)
     _check_targets("k_cache", k_cache, "v_cache", v_cache)
     expect("slots", slots, (shape[0],), INDICES, device)
@@ -156,7 +155,7 @@ def _check_write(
         if scale is not None:
             _check_scale(name, scale, k_cache.dtype)
     arch = None if is_tracing() else arch_of(device)
-    if arch is not None and k_cache.dtype == torch.float8_e4m3fn and not arch.is_amd and int(arch.name[3:]) < 89:
+    if arch is not None and k_cache.dtype == torch.float8_e4m3fn and not arch.is_amd and arch.capability < 89:
         raise UnsupportedError(f"k_cache is float8_e4m3fn, which Triton cannot write on {arch.name}: use float8_e5m2")
     return arch
 
@@ -184,7 +183,7 @@ def _check_targets(name: str, tensor: torch.Tensor, other_name: str, other: torc
 
 
 def _check_scale(name: str, scale: float, cache_dtype: torch.dtype) -> None:
-    if cache_dtype not in _FP8:
+    if cache_dtype not in FP8:
         raise InputError(f"{name} is for an fp8 cache, and the cache is {dtype_name(cache_dtype)}: leave it out")
     if not isinstance(scale, Real):
         raise InputError(f"{name} must be a Python float, and is a {type(scale).__name__}")

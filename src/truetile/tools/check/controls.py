@@ -96,6 +96,6 @@ def controls_for(arch: Arch) -> list[Control]:
             Control("fp16 total", Gate.FITS, "unexpected matrix instruction", narrow),
             Control("two packings", Gate.FITS, "operand packing", _compiled(planted.multiplies, 1, sound, from_bytes)),
         ]
-        if int(arch.name[3:]) >= 90:
+        if arch.capability >= 90:
             controls.append(Control("early load", Gate.FITS, "griddepcontrol.wait", partial(doubling, "early load")))
     return controls
