@@ -8,6 +8,7 @@ import pytest
 
 from truetile import tables
 from truetile.arch import CHIPS, lookup
+from truetile.ops.linear import tiles
 from truetile.ops.rope.plan import Grid, Problem, planner
 from truetile.planning import Evidence, ceil_power_of_two, reread_tables, without_own_table
 from truetile.runtime.device import triton_version
@@ -168,3 +169,9 @@ def test_the_folder_is_the_users_config_folder(monkeypatch, tmp_path):
 
 def test_tritons_version_is_the_one_that_importing_it_gives():
     assert tables.installed_triton() == triton_version()
+
+
+def test_a_later_field_at_its_default_leaves_a_rows_key_as_it_was():
+    problem = tiles.Problem(rows=128, columns=64, depth=64)
+    assert not {"short", "wide"} & set(tables.record(problem))
+    assert tables.record(replace(problem, short=True)) == tables.record(problem) | {"short": True}

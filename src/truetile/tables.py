@@ -20,6 +20,8 @@ from truetile.errors import InputError
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "tuned"
+# A field with this metadata is recorded only off its default, so tables written before it was added keep their rows.
+UNLESS_DEFAULT = {"recorded": "unless default"}
 
 _MOST_BYTES = 16 * 2**20
 _log = logging.getLogger("truetile")
@@ -50,7 +52,8 @@ class Table:
 def record(value: Any) -> Any:
     """A problem or a plan as plain JSON values, without the fields that do not tell one from another."""
     if is_dataclass(value):
-        return {item.name: record(getattr(value, item.name)) for item in fields(value) if item.compare}
+        held = ((item, getattr(value, item.name)) for item in fields(value) if item.compare)
+        return {item.name: record(own) for item, own in held if item.metadata != UNLESS_DEFAULT or own != item.default}
     return [record(item) for item in value] if isinstance(value, tuple) else value
 
 

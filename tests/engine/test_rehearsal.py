@@ -69,7 +69,7 @@ def packed_layers(layers):
 )
 def test_no_step_launches_a_kernel_with_constants_that_were_not_rehearsed(chip, kind):
     launching = pytest.importorskip("truetile.runtime.launch")
-    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 4096, "max_position_embeddings": 4096}
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 9216, "max_position_embeddings": 4096}
     config = named_shape("qwen3-8b", num_hidden_layers=4, use_sliding_window=True, max_window_layers=2, **sizes)
     if kind == "sparse":
         experts = {"num_experts": 24, "num_experts_per_tok": 3, "moe_intermediate_size": 256, "mlp_only_layers": [0]}

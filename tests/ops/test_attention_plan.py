@@ -236,6 +236,13 @@ def test_decode_and_prefill_may_each_run_whole_or_split(queries):
         assert {plan.split for plan in offered_on(arch, queries=queries, page_size=16)} == {False, True}
 
 
+def test_a_lone_prompt_that_cannot_split_launches_no_merge_on_hopper():
+    lone = {"batch": 1, "queries": 100, "page_size": 64}
+    assert not plan_on(HOPPER, keys=1599, **lone).split
+    for change in ({"keys": 1600}, {"keys": 1599, "batch": 2}, {"keys": 1599, "ragged_queries": True}):
+        assert plan_on(HOPPER, **lone | change).split
+
+
 # Head size 256
 
 

@@ -27,6 +27,7 @@ def problems(seed):
             vectorised=draw.random() < 0.8,
             copyable=draw.random() < 0.7,
             out_copyable=draw.random() < 0.7,
+            short=draw.random() < 0.3,
         )
 
 
@@ -139,6 +140,30 @@ def test_a_dear_format_streams_its_segments_unless_wide_tiles_fill_one_round():
     shapes = ((64, 4096, 14_336), (64, 5120, 5120), (128, 2560, 9728), (256, 2560, 9728))
     kinds = [type(rule(packed(*shape), lookup("sm_90"))) for shape in shapes]
     assert kinds == [MatmulPlan, Streamed, Streamed, Scheduled]
+
+
+def test_a_wide_format_streams_its_segments_where_q4_k_takes_one_round():
+    assert type(rule(packed(64, 4096, 12_288, wide=True), lookup("sm_90"))) is Streamed
+
+
+def test_a_small_pair_takes_narrow_tiles_at_one_row():
+    small, large = (rule(packed(1, columns, 2048, paired=True), lookup("sm_90")) for columns in (512, 4096))
+    assert (type(small), small.column_tile, small.split) == (MatmulPlan, 32, True) and type(large) is Streamed
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "whole", "short"),
+    [
+        (64, 4096, (64, True), (32, True)),
+        (128, 5888, (128, True), (64, True)),
+        (128, 9472, (128, True), (128, False)),
+    ],
+)
+def test_hoppers_copy_engine_is_spared_the_rows_that_a_lone_tile_lacks(rows, columns, whole, short):
+    plans = (
+        rule(Problem(rows=rows, columns=columns, depth=4096, short=each), lookup("sm_90")) for each in (False, True)
+    )
+    assert [(plan.row_tile, plan.copy_engine) for plan in plans] == [whole, short]
 
 
 def test_folded_segments_keep_a_whole_tile_on_hopper():

@@ -18,6 +18,7 @@ from truetile.engine.limits import Limits
 from truetile.engine.pages import PagedCache
 from truetile.engine.sampling import Sampling
 from truetile.models.decoder import Batch, Decoder
+from truetile.ops.linear.tiles import SHORT_ROWS
 from truetile.ops.sample.api import sample
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.runtime.autocast import without_autocast
@@ -108,9 +109,9 @@ class Runner:
         one = Chunk([0], 0, array("i", [0]) * self.width, Sampling())
         for counts in step_shapes(self.max_batch, self.max_tokens, self.context):
             yield partial(run, [one._replace(token_ids=[0] * count) for count in counts])
-        for rows in _powers_of_two(self.max_rows):  # a scored prompt has more rows of logits than chunks
+        for rows in _row_counts(self.max_rows):  # a scored prompt has more rows of logits than chunks
             yield partial(run, [one], rows)
-        for rows in _powers_of_two(self.max_batch):
+        for rows in _row_counts(self.max_batch):
             if rows > 1 and self.decoder.config.recurrence is not None:
                 yield partial(run, [one._replace(drafted=row > 0) for row in range(rows)])
             if self.head is not None:
@@ -177,16 +178,20 @@ class Runner:
 def step_shapes(max_batch: int, max_tokens: int, context: int) -> Iterator[list[int]]:
     """Each sequence's token count, for steps that span the powers of two in sequences, tokens and longest run.
 
-    Plans change only from one power of two to the next, so these steps meet every plan.
+    Plans change only from one of `_row_counts` to the next, so these steps meet every plan.
     """
     for longest in _powers_of_two(min(max_tokens, ceil_power_of_two(context))):
         least, most = longest // 2 + 1, min(longest, context)  # the runs that round up to this one
         for sequences in sorted({min(size, max_tokens - least + 1) for size in _powers_of_two(max_batch)}):
-            totals = {min(max(size, least + sequences - 1), most * sequences) for size in _powers_of_two(max_tokens)}
+            totals = {min(max(size, least + sequences - 1), most * sequences) for size in _row_counts(max_tokens)}
             for total in sorted(totals):
                 first = min(most, total - sequences + 1)
                 share, extra = divmod(total - first, max(sequences - 1, 1))
                 yield [first] + [share + (index < extra) for index in range(sequences - 1)]
+
+
+def _row_counts(most: int) -> list[int]:
+    return [*_powers_of_two(most), *(rows for rows in SHORT_ROWS if rows <= most)]
 
 
 def _powers_of_two(most: int) -> list[int]:

@@ -8,6 +8,7 @@ from truetile.numerics import AttentionNumerics
 from truetile.planning import Plan, ceil_div, ceil_power_of_two
 
 COPY_COLUMNS = 64  # one 128-byte swizzled copy is this many 16-bit elements wide
+SPLIT_KEYS_A_QUERY = 16  # the work list splits no sequence with fewer
 
 
 class Pipeline(StrEnum):
@@ -85,6 +86,12 @@ class Problem:
     queries: int  # of the longest sequence; a hint where lengths are on the device
     keys: int  # a bound
     head_major: bool = False
+
+    @property
+    def never_splits(self) -> bool:
+        """Whether it is a lone prompt that the work list would leave whole. A table writes any bound as one key."""
+        lone = self.sequences == 1 and not self.traits.ragged_queries
+        return lone and 1 < self.keys < SPLIT_KEYS_A_QUERY * self.queries
 
 
 @dataclass(frozen=True, kw_only=True)

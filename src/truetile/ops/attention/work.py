@@ -7,6 +7,7 @@ import triton.language as tl
 
 from truetile.ops.attention.arguments import Sizes, revealed
 from truetile.ops.attention.items import ENTRY, HEADER, WHOLE, visible_keys
+from truetile.ops.attention.records import SPLIT_KEYS_A_QUERY
 from truetile.ops.attention.segments import segment_of, segment_start
 from truetile.runtime.primitives import await_inputs
 
@@ -15,6 +16,7 @@ OWN = tl.constexpr(8)  # the sequences whose entries one program writes
 _SCAN = tl.constexpr(256)
 _AHEAD = tl.constexpr(2**30)  # above any span
 _WRITE = tl.constexpr(16)
+_KEYS_A_QUERY = tl.constexpr(SPLIT_KEYS_A_QUERY)
 # Splitting costs about this part of a compute unit's share of the keys, and the time of so many keys more.
 _SPLIT_COST, _SPLIT_KEYS = tl.constexpr(0.1), tl.constexpr(150.0)
 
@@ -70,7 +72,8 @@ def _parts(sequences: Sequences, share: tl.tensor, TRAITS: tl.constexpr, TOKENS:
     first = segment_of(sequences.begin, TRAITS)
     segments = segment_of(sequences.begin + sequences.span - 1, TRAITS) - first + 1
     too_long = sequences.span > share * tl.where(sequences.tiles == 1, 0.5, 1.5)
-    return tl.where(too_long & (sequences.queries > 0) & (sequences.queries <= sequences.span // 16), segments, 1)
+    few_queries = (sequences.queries > 0) & (sequences.queries <= sequences.span // _KEYS_A_QUERY)
+    return tl.where(too_long & few_queries, segments, 1)
 
 
 @triton.jit

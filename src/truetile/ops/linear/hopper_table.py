@@ -49,6 +49,10 @@ def _unsegmented(problem: Problem) -> bool:
     return problem.segment_depth == 0
 
 
+def _short(problem: Problem) -> bool:
+    return problem.short
+
+
 _ANY = float("inf")
 
 # Among the rows with the tightest bound that admits the problem, the first that suits it and fills the chip wins.
@@ -57,17 +61,22 @@ RULE = (
     Choice(16, 1.01, _tile(16, 32, 256, 2, 4, _POINTERS, 8), "two or three programs share a unit", _unpaired),
     Choice(16, 0.9, _tile(16, 32, 256, 2, 6, _POINTERS, 8), "so few programs each need a deep pipeline"),
     Choice(16, 0.5, _tile(16, 32, 256, 4, 6, _POINTERS, 8), "with units idle, each program loads with four warps"),
-    Choice(16, 0.25, _tile(16, 16, 256, 1, 6, _POINTERS, 8), "few rows and few columns take the narrowest tile"),
+    Choice(16, 0.5, _tile(16, 16, 256, 1, 6, _POINTERS, 8), "few rows and few columns take the narrowest tile"),
     Choice(16, 0.0, _tile(16, 16, 512, 2, 4, _POINTERS, 8), "a handful of programs load with two warps each"),
     Choice(32, 0.7, _tile(32, 64, 64, 4, 4, _TMA), "one row tile reads each weight once"),
     Choice(32, 0.25, _tile(32, 64, 256, 4, 4, _TMA), "a unit's only program takes long steps"),
     Choice(32, 0.0, _tile(32, 32, 256, 4, 4, _TMA, 8), "few columns need narrow tiles to fill the chip"),
-    Choice(64, 0.7, _tile(64, 64, 64, 4, 4, _TMA), "one row tile reads each weight once"),
+    Choice(64, 1.01, _tile(64, 64, 64, 4, 4, _TMA), "one row tile reads each weight once"),
+    Choice(64, 0.51, _tile(64, 64, 128, 4, 6, _TMA, 8), "a unit's only program needs a deep pipeline"),
+    Choice(64, 0.51, _tile(32, 64, 256, 4, 4, _TMA), "two row tiles that overlap copy no missing rows", _short),
     Choice(64, 0.25, _tile(64, 64, 128, 4, 6, _TMA, 8), "a unit's only program needs a deep pipeline"),
     Choice(64, 0.0, _tile(64, 32, 256, 4, 4, _TMA, 8), "few columns need narrow tiles to fill the chip"),
     Choice(_ANY, 2.5, _tile(256, 128, 64, 8, 4, _PERSISTENT), "the largest tile loads the least for each product"),
     Choice(_ANY, 1.4, _tile(128, 128, 64, 4, 5, _PERSISTENT), "over waves, loads can hide the epilogue", _unsegmented),
+    Choice(_ANY, 1.01, _tile(128, 128, 64, 8, 5, _TMA_OUT), "the largest tile that fills the chip"),
+    Choice(_ANY, 0.51, _tile(128, 128, 64, 8, 5, _POINTERS), "pointers skip the rows that a tile lacks", _short),
     Choice(_ANY, 0.51, _tile(128, 128, 64, 8, 5, _TMA_OUT), "smaller tiles would need a second round"),
+    Choice(_ANY, 0.51, _tile(64, 128, 128, 8, 4, _TMA), "two row tiles that overlap copy no missing rows", _short),
     Choice(_ANY, 0.51, _tile(128, 64, 128, 4, 4, _TMA), "smaller tiles would need a second round"),
     Choice(_ANY, 0.0, _tile(64, 64, 128, 4, 6, _TMA, 8), "a small product needs small tiles to fill the chip"),
 )

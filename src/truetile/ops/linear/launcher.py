@@ -15,7 +15,16 @@ from truetile.ops.linear.kernels import matmul
 from truetile.ops.linear.partials import Partials
 from truetile.ops.linear.plan import PLANNER
 from truetile.ops.linear.segments import segment_depth
-from truetile.ops.linear.tiles import MatmulPlan, Problem, Scheduled, Streamed, Unpacking, decodes_cheaply
+from truetile.ops.linear.tiles import (
+    MatmulPlan,
+    Problem,
+    Scheduled,
+    Streamed,
+    Unpacking,
+    decodes_cheaply,
+    is_short,
+    is_wide,
+)
 from truetile.ops.linear.unpacking import unpack
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.runtime.counters import counter
@@ -83,7 +92,7 @@ def multiply(
 
 
 def _run(arch: Arch, call: _Call) -> None:
-    problem = _problem(call)
+    problem = _problem(arch, call)
     plan = PLANNER(problem, arch)
     if call.joint and not isinstance(plan, Streamed):
         for weight, run in zip(call.weights, (slice(call.joint), slice(call.joint, None)), strict=True):
@@ -97,7 +106,7 @@ def _run(arch: Arch, call: _Call) -> None:
         _run_tiles(arch, call, problem, plan)
 
 
-def _problem(call: _Call) -> Problem:
+def _problem(arch: Arch, call: _Call) -> Problem:
     x, weights, out, _, residual, _, row_map, segment_depths, joint = call
     (rows, columns), depth, paired = out.shape, x.shape[1], len(weights) == 2 and not joint
     matrices = [x, *(each.plain for each in weights if each.plain is not None)]
@@ -115,6 +124,8 @@ def _problem(call: _Call) -> Problem:
         packed=len(matrices) <= len(weights),
         slabs=all(isinstance(each, Packed) for each in weights),
         cheap=all(isinstance(each, Packed) and decodes_cheaply(each.format.name) for each in weights),
+        wide=any(isinstance(each, Packed) and is_wide(each.format.name) for each in weights[: 1 + paired]),
+        short=len(weights) == 1 and weights[0].plain is not None and is_short(rows, arch),
         segment_depth=segment_depths[0],
         up_segment_depth=segment_depths[1] if paired else 0,
     )

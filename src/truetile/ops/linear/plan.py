@@ -126,6 +126,9 @@ def rule(problem: Problem, arch: Arch) -> Plan:
 
 def _packed_rule(problem: Problem, arch: Arch) -> Plan:
     if problem.rows <= (STREAMED_ROWS if problem.segments > 1 else 64) and (streamed := _streamed(problem, arch)):
+        if _is_small_pair(streamed[0], problem, arch):
+            plan = fit(replace(packed_table.HOPPER_SEARCH[0], split=True), problem, arch)
+            return replace(plan, why="a small pair needs narrow tiles to fill the chip", evidence=Evidence.MEASURED)
         why = "few rows wait on the weights, which many small programs stream"
         return replace(streamed[0], why=why, evidence=Evidence.MEASURED)
     if (
@@ -153,13 +156,19 @@ def _packed_rule(problem: Problem, arch: Arch) -> Plan:
     return pick_tile(folded, problem, arch)
 
 
+def _is_small_pair(plan: Streamed, problem: Problem, arch: Arch) -> bool:
+    """Timed at one row of Q4_K, so it is not assumed of cheaper or wider formats."""
+    like_timed = problem.rows == 1 and not (problem.cheap or problem.wide)
+    return like_timed and problem.paired and plan.split and plan.programs(problem) < arch.compute_units
+
+
 def _mostly_fills(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
     return plan.programs(problem) >= 0.7 * arch.compute_units
 
 
 def _is_one_round(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
-    """Whether programs of eight warps, two to a compute unit, all run at once."""
-    return plan.warps == 8 and plan.programs(problem) <= 2 * arch.compute_units
+    """Whether programs of eight warps, two to a compute unit, all run at once. A wide format leaves room for one."""
+    return plan.warps == 8 and not problem.wide and plan.programs(problem) <= 2 * arch.compute_units
 
 
 def _leaves_idle(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:

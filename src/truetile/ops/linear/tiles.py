@@ -1,18 +1,20 @@
 """A matmul's problem and plan, and how a tile from a table is cut down to suit a problem and a chip."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from truetile.arch import KIB, Arch, Family
 from truetile.numerics import keeps_segments
 from truetile.planning import Plan, ceil_div, ceil_power_of_two
+from truetile.tables import UNLESS_DEFAULT
 
 _BAND_ROWS = 2048  # with large tiles, the programs that run at once then cover a square of the output
 _SHORTEST_STEP = 64  # below this, the depth step could make AMD's compiler pick another 16-bit matrix instruction
 PACKED_STEP = 128  # a shorter step loads only part of each packed word
 _PACKED_BLOCK = 256
 STREAMED_ROWS = 32  # the most at which the streamed kernel is the default for any weight
+SHORT_ROWS = (63, 127)  # one row count of each kind that `is_short`
 _WIDEST_STREAMED = 128  # columns: every tile of that kernel divides it
 _BARRIER_BYTES = KIB
 _SCHEDULED_STORE_BYTES = 33 * KIB
@@ -22,6 +24,16 @@ SCRATCH_BYTES = 128 * KIB * KIB  # the most that one call holds of decoded weigh
 def decodes_cheaply(format: str) -> bool:
     """Whether a format's weights are decoded in 16-bit pairs, as a rule. That takes half the instructions."""
     return format.startswith("MLX") and not format.startswith("MLX8")
+
+
+def is_wide(format: str) -> bool:
+    """Whether a dear format has more than four bits a weight, whose words take more registers."""
+    return format.startswith(("Q5", "Q6", "Q8", "MLX8"))
+
+
+def is_short(rows: int, arch: Arch) -> bool:
+    """Whether the rows would leave part of a lone tile to Hopper's copy engine, which is slow to fill it with zeros."""
+    return arch.family is Family.HOPPER and 32 < rows < 128 and rows != 64
 
 
 def goes_abreast(arch: Arch, rows: int, depth: int, widths: tuple[int, int], cheap: tuple[bool, bool]) -> bool:
@@ -48,6 +60,8 @@ class Problem:
     packed: bool = False  # some weight needs a decoder
     slabs: bool = False  # every weight is stored in slabs
     cheap: bool = False  # and decodes cheaply
+    wide: bool = field(default=False, metadata=UNLESS_DEFAULT)  # some format `is_wide`
+    short: bool = field(default=False, metadata=UNLESS_DEFAULT)  # one plain weight, under rows that are `is_short`
     segment_depth: int = 0  # from the numerics; 0 is one chain
     up_segment_depth: int = 0
 

@@ -136,6 +136,8 @@ class Linear(Call):
             packed=any(packed),
             slabs=all(packed),
             cheap=all(map(is_cheap, self.formats)),
+            wide=any(tiles.is_wide(weight_name(name)) for name in self.formats),
+            short=self.formats == (DENSE,) and tiles.is_short(self.rows, arch),
             segment_depth=segment * packed[0],
             up_segment_depth=segment * (self.paired and packed[-1]),
         )
@@ -145,9 +147,8 @@ class Linear(Call):
             return
         yield Question("unpacking", linear.PLANNER, problem)
         for columns in dict.fromkeys((min(plan.columns, self.columns), (self.columns - 1) % plan.columns + 1)):
-            yield Question(
-                "product", linear.PLANNER, replace(problem, columns=columns, packed=False, slabs=False, cheap=False)
-            )
+            plain = replace(problem, columns=columns, packed=False, slabs=False, cheap=False, wide=False)
+            yield Question("product", linear.PLANNER, plain)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,9 @@ def may_keep(slot: Slot, plan: Plan) -> bool:
 
     No row can tell the two apart, since lengths stay on the device.
     """
-    return not isinstance(plan, AttentionPlan) or plan.split or not slot.problem.traits.segmented
+    if not isinstance(plan, AttentionPlan):
+        return True
+    return plan.split or not slot.problem.traits.segmented or slot.problem.never_splits
 
 
 def winner(slot: Slot, timings: Sequence[Timing]) -> Win | None:

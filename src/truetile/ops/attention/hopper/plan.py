@@ -89,7 +89,7 @@ def _tile(problem: Problem, arch: Arch) -> ScheduledPlan:
         stages=2,
         rows=WARPGROUP_ROWS,
         pack=pack,
-        split=traits.segmented,
+        split=traits.segmented and not problem.never_splits,
         evidence=Evidence.MEASURED,
     )
     if queries * pack <= WARPGROUP_ROWS:
