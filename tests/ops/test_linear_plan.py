@@ -154,7 +154,7 @@ def test_a_small_pair_takes_narrow_tiles_at_one_row():
 @pytest.mark.parametrize(
     ("rows", "columns", "whole", "short"),
     [
-        (64, 4096, (64, True), (32, True)),
+        (64, 2048, (64, True), (32, True)),
         (128, 5888, (128, True), (64, True)),
         (128, 9472, (128, True), (128, False)),
     ],
