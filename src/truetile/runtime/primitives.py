@@ -14,11 +14,6 @@ def overlaps_launches() -> bool:
     return not INTERPRETING and bool(target_info.cuda_capability_geq(9))
 
 
-@triton.constexpr_function
-def on_amd() -> bool:
-    return not INTERPRETING and bool(target_info.is_hip())
-
-
 @triton.jit
 def await_inputs(BRIEF: tl.constexpr = False) -> None:
     """Wait for earlier kernels on the stream, and let the next one start. Call it before any load or store.
