@@ -13,6 +13,7 @@ import tempfile
 
 import torch
 
+from truetile.errors import DeviceError
 from truetile.tools.bench.contest import Contest
 from truetile.tools.explain.call import Call
 from truetile.tools.explain.calls import Attention, Linear, Moe
@@ -58,8 +59,12 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=40)
     parser.add_argument("--seconds", type=float, default=600)
     given, device = parser.parse_args(), torch.device("cuda:0")
+    try:
+        arch = chip_on(device)
+    except DeviceError as error:
+        parser.error(str(error))
     with tempfile.TemporaryDirectory() as os.environ["TRUETILE_TABLES"]:
-        return 0 if tune(draw(given.seed, given.count), chip_on(device), device, given.seconds) else 1
+        return 0 if tune(draw(given.seed, given.count), arch, device, given.seconds) else 1
 
 
 if __name__ == "__main__":
