@@ -12,7 +12,7 @@ from truetile.ops.linear import tiles
 from truetile.ops.rope.plan import Grid, Problem, planner
 from truetile.planning import Evidence, ceil_power_of_two, reread_tables, without_own_table
 from truetile.runtime.device import triton_version
-from truetile.tools.explain.calls import Attention, Rope
+from truetile.tools.explain.calls import Attention, Linear, Rope
 from truetile.tools.explain.report import explain_call
 
 ARCH = CHIPS["gfx942"]
@@ -175,3 +175,21 @@ def test_a_later_field_at_its_default_leaves_a_rows_key_as_it_was():
     problem = tiles.Problem(rows=128, columns=64, depth=64)
     assert not {"short", "wide"} & set(tables.record(problem))
     assert tables.record(replace(problem, short=True)) == tables.record(problem) | {"short": True}
+
+
+@pytest.mark.parametrize(
+    ("tuned", "other", "shared"),
+    [
+        (Linear(rows=64, columns=12288, depth=4096), {"rows": 48}, True),
+        (Linear(rows=64, columns=4096, depth=4096), {"rows": 48}, False),
+        (Linear(rows=1, columns=4096, depth=4096, format="q4_k"), {"format": "q6_k"}, True),
+        (Linear(rows=64, columns=4096, depth=4096, format="q4_k"), {"format": "q6_k"}, False),
+        (Attention(queries=512, keys=512, q_heads=8, head_size=128, page_size=64), {"queries": 500, "keys": 640}, True),
+        (Attention(queries=512, keys=512, q_heads=8, head_size=128, page_size=64), {"keys": 16384}, False),
+    ],
+)
+def test_calls_share_a_row_where_the_rule_gives_them_one_plan(tuned, other, shared):
+    arch = lookup("sm_90")
+    asked = (next(call.questions(arch)) for call in (tuned, replace(tuned, **other)))
+    first, second = (planner.tuned_as(problem, arch) for _, planner, problem in asked)
+    assert (first == second) == shared

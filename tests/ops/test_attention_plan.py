@@ -241,6 +241,7 @@ def test_a_lone_prompt_that_cannot_split_launches_no_merge_on_hopper():
     assert not plan_on(HOPPER, keys=1599, **lone).split
     for change in ({"keys": 1600}, {"keys": 1599, "batch": 2}, {"keys": 1599, "ragged_queries": True}):
         assert plan_on(HOPPER, **lone | change).split
+    assert plan_on(HOPPER, sizes=(256, 256), keys=1599, **lone).split
 
 
 # Head size 256

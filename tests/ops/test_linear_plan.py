@@ -166,6 +166,10 @@ def test_hoppers_copy_engine_is_spared_the_rows_that_a_lone_tile_lacks(rows, col
     assert [(plan.row_tile, plan.copy_engine) for plan in plans] == [whole, short]
 
 
+def test_short_rows_keep_the_copy_engine_where_pointers_could_not_load_vectors():
+    assert rule(Problem(rows=128, columns=9472, depth=4104, short=True, vectorised=False), lookup("sm_90")).copy_engine
+
+
 def test_folded_segments_keep_a_whole_tile_on_hopper():
     plan = rule(Problem(rows=2048, columns=2048, depth=4096, segment_depth=512), lookup("sm_90"))
     assert (plan.row_tile, plan.column_tile, plan.warps) == (128, 128, 8)

@@ -99,8 +99,9 @@ def _rounded(problem: Problem) -> list[Problem]:
     """A page table says little of the real work: it is as wide as the context, and a prefill's rows may be empty."""
     traits, above = problem.traits, ceil_power_of_two(problem.queries)
     sequences = 1 if traits.paged and traits.ragged_queries else ceil_power_of_two(problem.sequences)
-    near = replace(problem, sequences=sequences, keys=1 if traits.paged else ceil_power_of_two(problem.keys))
-    return [replace(near, queries=queries) for queries in (above, max(above // 2, 1))]
+    bounds = (1, 2) if traits.paged else (ceil_power_of_two(problem.keys),)  # 2 stands for a table too narrow to split
+    lengths = (above, max(above // 2, 1))
+    return [replace(problem, sequences=sequences, queries=queries, keys=keys) for keys in bounds for queries in lengths]
 
 
 planner: Planner[Problem, AttentionPlan] = Planner("attention", candidates, choose, _rounded)

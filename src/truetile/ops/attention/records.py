@@ -89,8 +89,11 @@ class Problem:
 
     @property
     def never_splits(self) -> bool:
-        """Whether it is a lone prompt that the work list would leave whole. A table writes any bound as one key."""
-        lone = self.sequences == 1 and not self.traits.ragged_queries
+        """Whether it is a lone prompt that the work list would leave whole. One key stands for a table of any width.
+
+        Wider heads are left out, since Hopper's kernel would spill without its split.
+        """
+        lone = self.sequences == 1 and not self.traits.ragged_queries and self.traits.copied_value <= 128
         return lone and 1 < self.keys < SPLIT_KEYS_A_QUERY * self.queries
 
 

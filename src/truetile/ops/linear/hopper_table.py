@@ -53,6 +53,10 @@ def _short(problem: Problem) -> bool:
     return problem.short
 
 
+def _short_by_vectors(problem: Problem) -> bool:
+    return problem.short and problem.vectorised
+
+
 _ANY = float("inf")
 
 # Among the rows with the tightest bound that admits the problem, the first that suits it and fills the chip wins.
@@ -73,7 +77,7 @@ RULE = (
     Choice(_ANY, 2.5, _tile(256, 128, 64, 8, 4, _PERSISTENT), "the largest tile loads the least for each product"),
     Choice(_ANY, 1.4, _tile(128, 128, 64, 4, 5, _PERSISTENT), "over waves, loads can hide the epilogue", _unsegmented),
     Choice(_ANY, 1.01, _tile(128, 128, 64, 8, 5, _TMA_OUT), "the largest tile that fills the chip"),
-    Choice(_ANY, 0.51, _tile(128, 128, 64, 8, 5, _POINTERS), "pointers skip the rows that a tile lacks", _short),
+    Choice(_ANY, 0.51, _tile(128, 128, 64, 8, 5, _POINTERS), "pointers skip the missing rows", _short_by_vectors),
     Choice(_ANY, 0.51, _tile(128, 128, 64, 8, 5, _TMA_OUT), "smaller tiles would need a second round"),
     Choice(_ANY, 0.51, _tile(64, 128, 128, 8, 4, _TMA), "two row tiles that overlap copy no missing rows", _short),
     Choice(_ANY, 0.51, _tile(128, 64, 128, 4, 4, _TMA), "smaller tiles would need a second round"),

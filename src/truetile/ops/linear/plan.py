@@ -233,4 +233,8 @@ def _choices(problem: Problem) -> list[hopper_table.Choice]:
     return [choice for choice in hopper_table.RULE if choice.most_rows == bound]
 
 
-PLANNER = Planner("linear", candidates, rule)
+def _rounded(problem: Problem) -> list[Problem]:
+    return [replace(problem, short=False, wide=False)]
+
+
+PLANNER = Planner("linear", candidates, rule, _rounded)
