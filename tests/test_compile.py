@@ -94,6 +94,13 @@ def test_default_plans_pass_and_every_control_is_caught(chip, tmp_path):
     assert json.loads(file.read_text()) == receipt and receipt["format"] == 1
 
 
+@pytest.mark.skipif(triton_version() >= (3, 7), reason="Triton 3.6 leaves these the fewest registers")
+@pytest.mark.parametrize(("chip", "case"), [("sm_86", "attention/paged-decode-512"), ("sm_100", "attention/paged-fp8")])
+def test_the_tightest_tiles_fit_on_the_oldest_triton(chip, case):
+    finished = python("-m", "truetile.tools.offline", case, "--arch", chip)
+    assert finished.returncode == 0 and " attend " in finished.stdout, finished.stdout + finished.stderr
+
+
 def test_a_prompts_gate_and_up_in_q4_k_do_not_spill_on_hopper():
     assert output_of("-c", LONG_PROMPT).strip() == "[('matmul_scheduled',)]"
 

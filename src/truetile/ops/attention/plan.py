@@ -144,9 +144,11 @@ _TILES = {
 }
 # RDNA 3.5 overrides one row: at head 256 it does better with a smaller tile and more programs resident.
 _RDNA35_TILES = {**_TILES[Family.RDNA], 256: (16, 4, 1)}
-# Where that tile would spill, (most rows, fewest warps): beside a running total, one of 128 columns up, and a bias.
+# Where that tile would spill, (most rows, fewest warps): beside a running total, one of 128 columns up, one with fp8
+# keys to widen, and a bias.
 _BESIDE_TOTAL = {Family.AMPERE: (32, 8), Family.BLACKWELL: (32, 8)}
 _BESIDE_WIDE_TOTAL = {Family.RDNA: (32, 4), Family.BLACKWELL: (16, 8)}
+_BESIDE_TOTAL_AND_FP8 = {Family.BLACKWELL: (16, 8)}
 _BESIDE_BIAS = {Family.AMPERE: (16, 8), Family.BLACKWELL: (16, 8)}
 # Triton permutes the depth of a widened fp8 operand for mma.sync and not for wgmma, which starts at 64 rows.
 _HOPPER_FP8_TILE = (32, 4, 2)
@@ -154,6 +156,7 @@ _HOPPER_FP8_TILE = (32, 4, 2)
 _HEAD_STEPS = {
     Family.RDNA2: {128: 64, 256: 64, 512: 64},
     Family.RDNA: {256: 64, 512: 128},
+    Family.AMPERE: {512: 128},
     Family.HOPPER: {512: 128},
     Family.BLACKWELL: {512: 256},
 }
@@ -178,6 +181,7 @@ def _portable(problem: Problem, arch: Arch, pipeline: Pipeline) -> PortablePlan:
     for crowded, limits in (
         (traits.segmented, _BESIDE_TOTAL),
         (traits.segmented and traits.value_width >= 128, _BESIDE_WIDE_TOTAL),
+        (traits.segmented and "fp8" in traits.extras, _BESIDE_TOTAL_AND_FP8),
         ("bias" in traits.extras, _BESIDE_BIAS),
     ):
         if crowded and arch.family in limits:
