@@ -95,10 +95,17 @@ def test_default_plans_pass_and_every_control_is_caught(chip, tmp_path):
 
 
 @pytest.mark.skipif(triton_version() >= (3, 7), reason="Triton 3.6 leaves these the fewest registers")
-@pytest.mark.parametrize(("chip", "case"), [("sm_86", "attention/paged-decode-512"), ("sm_100", "attention/paged-fp8")])
-def test_the_tightest_tiles_fit_on_the_oldest_triton(chip, case):
+@pytest.mark.parametrize(
+    ("chip", "case", "kernel"),
+    [
+        ("sm_86", "attention/paged-decode-512", "attend"),
+        ("sm_100", "attention/paged-fp8", "attend"),
+        ("sm_120", "norm/residual-three-chunks", "rms_norm_kernel"),
+    ],
+)
+def test_the_tightest_tiles_fit_on_the_oldest_triton(chip, case, kernel):
     finished = python("-m", "truetile.tools.offline", case, "--arch", chip)
-    assert finished.returncode == 0 and " attend " in finished.stdout, finished.stdout + finished.stderr
+    assert finished.returncode == 0 and f" {kernel} " in finished.stdout, finished.stdout + finished.stderr
 
 
 def test_a_prompts_gate_and_up_in_q4_k_do_not_spill_on_hopper():

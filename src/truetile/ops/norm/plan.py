@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 
 from truetile import planning
-from truetile.arch import Arch
+from truetile.arch import Arch, Family
 from truetile.planning import Planner, ceil_power_of_two
 
 # The most columns that a program holds at once. Wider rows are summed chunk by chunk, so this fixes their bits.
 CHUNK = 16384
 
-_MOST_WARPS = 16
-_MOST_AMD_LANES = 1024  # with fewer, a whole chunk spills on RDNA
+_MOST_LANES = 1024  # with fewer, a whole chunk spills on RDNA and sm_120
+_MOST_HOPPER_LANES = 512
 _ELEMENTS_PER_LANE = (8, 16, 32)
 
 
@@ -31,7 +31,7 @@ class Plan(planning.Plan):
 
 def _spread(problem: Problem, arch: Arch, elements_per_lane: int, fewest_warps: int) -> Plan:
     per_warp = elements_per_lane * arch.wave
-    most_warps = _MOST_AMD_LANES // arch.wave if arch.is_amd else _MOST_WARPS
+    most_warps = (_MOST_HOPPER_LANES if arch.family is Family.HOPPER else _MOST_LANES) // arch.wave
     warps = min(max(problem.columns // per_warp, fewest_warps), most_warps)
     return Plan(warps=warps, rows=max(warps * per_warp // problem.columns, 1))
 
