@@ -188,6 +188,16 @@ def test_bad_options_are_refused_by_name(load, option):
         load(**option)
 
 
+@pytest.mark.parametrize(
+    ("options", "longest", "warned"),
+    [({}, 0, False), ({"draft_tokens": 7}, 0, True), ({"draft": "lookup"}, 7, False),
+     ({"draft": "lookup", "draft_tokens": 3}, 3, False)],
+)  # fmt: skip
+def test_draft_tokens_without_a_draft_warns(load, caplog, options, longest, warned):
+    assert load(**options)._scheduler.limits.draft_tokens == longest
+    assert ("draft_tokens needs a draft" in caplog.text) == warned
+
+
 def test_what_does_not_fit_is_refused_before_the_weights_are_opened(tmp_path, monkeypatch):
     (write_tiny_model(tmp_path) / "model.safetensors").unlink()
     monkeypatch.setattr(placement, "free_bytes", lambda device: 16 * 2**20)

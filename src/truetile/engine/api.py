@@ -1,6 +1,7 @@
 """Loading a model and generating from it."""
 
 import hashlib
+import logging
 import struct
 import threading
 from collections import deque
@@ -36,6 +37,8 @@ Prompts = str | Sequence[Prompt]
 _GREEDY = Sampling()
 _LOOKUP, _HEAD = "lookup", "head"
 _DRAFT_TOKENS, _MOST_DRAFT_TOKENS = 7, 63
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -233,7 +236,7 @@ def load(
     chunk_tokens: int = Limits.chunk_tokens,
     prefix_cache: bool = True,
     draft: str | Path | None = None,
-    draft_tokens: int = _DRAFT_TOKENS,
+    draft_tokens: int | None = None,
     state_slots: int | None = None,
 ) -> Engine:
     """Load a model, on a GPU if there is one, and compile every kernel that it needs.
@@ -241,8 +244,8 @@ def load(
     `model` is a folder, a GGUF file, a hub repository, or one of its GGUF files by tag, as in "owner/name:Q4_K_M".
     `progress` gets (stage, done, total). The cache holds `cache_tokens`, or else is sized from free memory. A step
     runs at most `max_batch` prompts and `chunk_tokens` tokens. `draft` is "lookup", "head" for the checkpoint's own
-    prediction head, or a small model with the same vocabulary, and guesses up to `draft_tokens` ahead. Neither it nor
-    `prefix_cache` changes a token. A hybrid model keeps `state_slots` recurrent states, snapshots included.
+    prediction head, or a small model with the same vocabulary, and guesses up to `draft_tokens` (7) ahead. Neither it
+    nor `prefix_cache` changes a token. A hybrid model keeps `state_slots` recurrent states, snapshots included.
     """
     if not isinstance(draft, str | Path | None):
         raise InputError(f"draft must be None, 'lookup', 'head' or a model's name or path, and is {draft!r:.40}")
@@ -266,7 +269,7 @@ def load_random(
     device: str | torch.device | None = None,
     progress: Progress = silent,
     draft: str | ModelConfig | None = None,
-    draft_tokens: int = _DRAFT_TOKENS,
+    draft_tokens: int | None = None,
     make_weights: MakeWeights = random_weights,
     tokenizer: Tokenizer | None = None,
     **sizes: Any,
@@ -282,6 +285,9 @@ def load_random(
     return Engine(runner, tokenizer, limits, drafter)
 
 
-def _draft_tokens(draft: object, tokens: int) -> int:
-    expect_integer("draft_tokens", tokens, 1, _MOST_DRAFT_TOKENS)
-    return 0 if draft is None else tokens
+def _draft_tokens(draft: object, tokens: int | None) -> int:
+    if tokens is not None:
+        expect_integer("draft_tokens", tokens, 1, _MOST_DRAFT_TOKENS)
+        if draft is None:  # not an error, since programs pass it with a draft that may be None
+            _log.warning("truetile drafts nothing: draft_tokens needs a draft, such as 'lookup'")
+    return 0 if draft is None else tokens or _DRAFT_TOKENS
