@@ -28,6 +28,15 @@ def next_bound(key: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
     return segment_start(segment_of(key, TRAITS) + 1, TRAITS)
 
 
+@triton.jit
+def segment_end(start: tl.tensor, TRAITS: tl.constexpr) -> tl.tensor:
+    """`next_bound` of a key that starts a segment, which needs no division."""
+    length = start * 0 + TRAITS.numerics.zones[0][1]
+    for zone in tl.static_range(1, len(TRAITS.numerics.zones)):
+        length = tl.where(start >= TRAITS.numerics.zones[zone][0], TRAITS.numerics.zones[zone][1], length)
+    return start + length
+
+
 @triton.constexpr_function
 def _segments_before(traits: tl.constexpr, zone: int) -> int:
     return traits.numerics.segments(traits.numerics.zones[zone][0])

@@ -24,35 +24,9 @@ from truetile.ops.attention.hopper.channels import (
 )
 from truetile.ops.attention.items import WHOLE, Item, Places, hide, locate, rows_of
 from truetile.ops.attention.results import store_finished, store_partial
-from truetile.ops.attention.segments import next_bound
+from truetile.ops.attention.segments import segment_end
 from truetile.ops.attention.softmax import HIDDEN, Row
-
-# Where an accumulator's elements lie: the (row, column) step of each bit of a thread's lane, then of its warp.
-_LANE_STEPS = [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]]
-_WARP_STEPS = [[16, 0], [32, 0]]
-
-
-@gluon.constexpr_function
-def _column_steps(start: int, stop: int) -> list[list[int]]:
-    return [[0, 1 << bit] for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
-
-
-@gluon.constexpr_function
-def _accumulator(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
-
-
-@gluon.constexpr_function
-def _spilled(columns: int) -> gl.SharedLinearLayout:
-    """An accumulator in shared memory, with four of a thread's values side by side and no bank conflict."""
-    return gl.SharedLinearLayout([[0, 1], [8, 0], *_LANE_STEPS, *_WARP_STEPS, *_column_steps(8, columns)])
-
-
-@gluon.constexpr_function
-def _stored(columns: int) -> gl.DistributedLinearLayout:
-    """One exchange between neighbouring lanes gives a thread four adjacent columns, so stores fill whole sectors."""
-    registers = [[0, 1], [0, 2], [8, 0], *_column_steps(16, columns)]
-    return gl.DistributedLinearLayout(registers, [[0, 8], *_LANE_STEPS[1:]], _WARP_STEPS, [], [ROWS.value, columns])
+from truetile.runtime.layouts import accumulator, parked_accumulator, stored_accumulator
 
 
 @gluon.jit
@@ -75,14 +49,16 @@ def consume(
     WIDTH: gl.constexpr = TRAITS.copied_value
     TOKENS: gl.constexpr = ROWS // PLAN.pack
     sizes = revealed(disguised)
-    earlier = gl.allocate_shared_memory(gl.float32, [ROWS, WIDTH], _spilled(WIDTH)) if TRAITS.segmented else None
+    earlier = (
+        gl.allocate_shared_memory(gl.float32, [ROWS, WIDTH], parked_accumulator(WIDTH)) if TRAITS.segmented else None
+    )
     nth_item, nth_tile = gl.to_tensor(0), gl.to_tensor(0)
     index = receive(channels.items, nth_item)
     while index != NO_MORE:
         item = locate(index, work, sizes, TRAITS, PLAN)
         tiles = tiles_until(item, item.end, TRAITS)
         if GROUP * TOKENS < item.queries:
-            rows = GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, _accumulator(TRAITS.numerics.key_tile)))
+            rows = GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator(TRAITS.numerics.key_tile)))
             last = item.position + gl.minimum(item.queries, (GROUP + 1) * TOKENS) - 1
             needed = tiles_until(item, seen_until(last, item, sizes, TRAITS), TRAITS)
             counts = (nth_item, nth_tile, needed)
@@ -94,11 +70,11 @@ def consume(
                 sees_it = seen_until(item.position + token, item, sizes, TRAITS) > spoilt
                 total = Row(total.top, gl.where(sees_it, float("nan"), total.weight), total.weighted)
             if item.slot == WHOLE:
-                columns = gl.arange(0, WIDTH, gl.SliceLayout(0, _stored(WIDTH)))[None, :]
+                columns = gl.arange(0, WIDTH, gl.SliceLayout(0, stored_accumulator(WIDTH)))[None, :]
                 places = Places(item.first_query + token, head, live)
                 store_finished(total, item.sequence, places, columns, results, extras, scale, sizes, TRAITS, _align)
             elif PLAN.split:
-                as_held = gl.arange(0, WIDTH, gl.SliceLayout(0, _accumulator(WIDTH)))[None, :]
+                as_held = gl.arange(0, WIDTH, gl.SliceLayout(0, accumulator(WIDTH)))[None, :]
                 store_partial(total, Places(item.slot + token, head, live), as_held, results, sizes, TRAITS, _align)
         else:
             wait(channels.q[GROUP].full, nth_item)
@@ -125,9 +101,9 @@ def _sweep(
     """Run over an item's keys. The values of the segments before the current one wait in `earlier`."""
     TILE: gl.constexpr = TRAITS.numerics.key_tile
     LANES: gl.constexpr = TRAITS.numerics.lanes
-    SCORES: gl.constexpr = _accumulator(TILE)
+    SCORES: gl.constexpr = accumulator(TILE)
     WIDTH: gl.constexpr = TRAITS.copied_value
-    VALUES: gl.constexpr = _accumulator(WIDTH)
+    VALUES: gl.constexpr = accumulator(WIDTH)
     DTYPE: gl.constexpr = channels.v.slots.dtype
     nth_item, first_tile, tiles = counts
     positions = item.position + rows // PLAN.pack
@@ -142,7 +118,7 @@ def _sweep(
     _end_turn(channels, first_tile, PLAN, GROUP)
     if TRAITS.segmented:
         earlier.store(values)
-        earlier_top, earlier_weight, bound = top, gl.zeros_like(top), next_bound(item.begin, TRAITS)
+        earlier_top, earlier_weight, bound = top, gl.zeros_like(top), segment_end(item.begin, TRAITS)
     scores, last = warpgroup_mma_wait(0, (scoring,)), first_tile + tiles - 1
     _release_operands(channels, nth_item, first_tile, last, PLAN, GROUP)
     scores = _masked(scores, item.begin, open_end, positions, item, sizes, TRAITS, PLAN)
@@ -167,6 +143,8 @@ def _sweep(
             ended_top, ended_lanes = top, lanes
             top, lanes = gl.where(start >= bound, HIDDEN, top), gl.where(start >= bound, 0.0, lanes)
         weights, decay, top, lanes = softmax.step(scores, top, lanes, scale, _align)
+        if TRAITS.segmented:
+            _pin(lanes)
         # This wait passes at once. Its branch keeps the assembler from hoisting the next one above the exponentials.
         wait(channels.v.full, nth - 1)
         values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
@@ -177,7 +155,7 @@ def _sweep(
                 ended = softmax.close(ended_top, ended_lanes, values, _align)
                 merged = softmax.merge(Row(earlier_top, earlier_weight, earlier.load(VALUES)), ended, scale, _align)
                 earlier.store(merged.weighted)
-                earlier_top, earlier_weight, bound = merged.top, merged.weight, next_bound(start, TRAITS)
+                earlier_top, earlier_weight, bound = merged.top, merged.weight, segment_end(bound, TRAITS)
                 if WIDTH > 128:  # the registers cannot hold these beside the merged ones
                     values = gl.zeros_like(values)
         values = _decayed(values, decay, PLAN)
@@ -189,6 +167,15 @@ def _sweep(
     if TRAITS.segmented:
         total = softmax.merge(Row(earlier_top, earlier_weight, earlier.load(VALUES)), total, scale, _align)
     return total
+
+
+@gluon.jit
+def _pin(lanes: gl.tensor) -> None:
+    """A store that never runs, since a grid has one axis. The assembler cannot move the exponentials below it."""
+    NEVER: gl.constexpr = "{.reg .pred p; .reg .b32 y; mov.b32 y, %ctaid.y; setp.ne.u32 p, y, 0; "
+    STORE: gl.constexpr = "@p st.volatile.shared.v4.b32 [y], {$4, $5, $6, $7};}"
+    lanes = gl.convert_layout(lanes, accumulator(lanes.shape[1]))
+    gl.inline_asm_elementwise(NEVER + STORE, "=r,=r,=r,=r,r,r,r,r", [lanes], gl.float32, False, 4)
 
 
 @gluon.jit
@@ -210,7 +197,7 @@ def _take_queries(ring: Ring, nth_item: gl.tensor, TRAITS: gl.constexpr, PLAN: g
     wait(ring.full, nth_item)
     blocks = _query_blocks(ring, 0)
     if PLAN.held_queries:
-        OPERAND: gl.constexpr = gl.DotOperandLayout(0, _accumulator(TRAITS.numerics.key_tile), 2)
+        OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator(TRAITS.numerics.key_tile), 2)
         blocks = [block.load(OPERAND) for block in blocks]
         fence_async_shared()
         signal(ring.free, nth_item)
@@ -225,7 +212,7 @@ def _query_blocks(ring: Ring, first: gl.tensor) -> gl.tuple:
 @gluon.jit
 def _start_scores(queries: gl.tuple, keys: Ring, nth: gl.tensor, TILE: gl.constexpr) -> Any:
     slot = wait(keys.full, nth)
-    scores = gl.zeros((ROWS, TILE), gl.float32, _accumulator(TILE))
+    scores = gl.zeros((ROWS, TILE), gl.float32, accumulator(TILE))
     for block in gl.static_range(len(queries)):
         k = keys.slots.index(slot * len(queries) + block).permute((1, 0))
         scores = warpgroup_mma(queries[block], k, scores, use_acc=block > 0, is_async=True)

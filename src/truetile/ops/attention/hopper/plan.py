@@ -39,7 +39,8 @@ def choose(problem: Problem, arch: Arch) -> ScheduledPlan:
     traits, plan = problem.traits, _tile(problem, arch)
     groups, long = plan.warpgroups, problem.queries >= _LONG_QUERIES
     if traits.segmented:
-        held, skips, turns = groups == 1, traits.copied_value > 128, groups == 2  # Triton 3.9 spills without the skip
+        held, skips = groups == 1, traits.copied_value > 128  # Triton 3.9 spills without the skip
+        turns = groups == 2 and traits.copied_value != 128
     elif traits.copied_value == 64:  # the exponentials outweigh the products
         held, skips = long and groups == 2 and traits.right, long and groups == 3 and not traits.right
         turns = long and groups == (3 if traits.right else 2)
