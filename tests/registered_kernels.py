@@ -9,12 +9,13 @@ import torch
 
 from truetile.arch import Arch
 from truetile.ops.case import Case
+from truetile.ops.registry import under_each_plan
 from truetile.runtime.device import cpu_as
 from truetile.runtime.launch import watching
 
 
 def kernels_reached(cases: Iterable[Case], arch: Arch) -> set[str]:
-    """The dotted names of the kernels that the cases' default plans launch on `arch`. Nothing is compiled."""
+    """The dotted names of the kernels that the cases launch under any plan on `arch`. Nothing is compiled."""
     names = set()
 
     def note(kernel: Any, *_: Any) -> None:
@@ -23,7 +24,7 @@ def kernels_reached(cases: Iterable[Case], arch: Arch) -> set[str]:
     for case in cases:
         trial = case.build(torch.device("cpu"))
         with cpu_as(arch), watching(note):
-            trial.run()
+            list(under_each_plan(trial))
     return names
 
 

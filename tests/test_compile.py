@@ -34,12 +34,19 @@ import torch, truetile
 from truetile.arch import lookup
 from truetile.formats.synthetic import random_weight
 from truetile.runtime.compiling import compiling_for
-from truetile.tools.check.assembly import delays, usage
-arch, x = lookup("sm_90"), torch.empty(512, 256, dtype=torch.bfloat16)
-weight = random_weight("Q4_K", 12288, 256, x.dtype, x.device)
+from truetile.tools.check.assembly import delays, faults, usage
+arch = lookup("sm_90")
+def operands(rows, columns, depth):
+    weight = random_weight("Q4_K", 16, depth, torch.bfloat16, torch.device("cpu"))
+    weight.shape, weight.words = (columns, depth), weight.words.new_empty(weight.format.layout.shape(columns, depth))
+    return torch.empty(rows, depth, dtype=torch.bfloat16), weight
 with compiling_for(arch) as binaries:
+    x, weight = operands(512, 12288, 256)
     truetile.gate_up(x, weight, weight)
-print([(each.name, *delays(each, arch, usage(each, arch), True)) for each in binaries])
+    for sizes in ((512, 6144, 4096), (128, 4096, 4096), (2048, 4096, 4096)):
+        truetile.linear(*operands(*sizes))
+for each in binaries:
+    print(each.name, *faults(each, arch), *delays(each, arch, usage(each, arch), True))
 """
 KEYS = """
 import sys
@@ -108,8 +115,9 @@ def test_the_tightest_tiles_fit_on_the_oldest_triton(chip, case, kernel):
     assert finished.returncode == 0 and f" {kernel} " in finished.stdout, finished.stdout + finished.stderr
 
 
-def test_a_prompts_gate_and_up_in_q4_k_do_not_spill_on_hopper():
-    assert output_of("-c", LONG_PROMPT).strip() == "[('matmul_scheduled',)]"
+def test_a_prompts_matmuls_in_q4_k_fit_hopper_and_do_not_spill():
+    kernels = ["matmul_scheduled"] * 3 + ["fold_partials", "unpack_tiles", "matmul_segmented"]
+    assert output_of("-c", LONG_PROMPT).splitlines() == kernels
 
 
 def test_the_offline_tool_reports_each_binary():

@@ -13,7 +13,7 @@ from truetile.ops.case import TOLERANCE, Draw, Trial, relative_error, same_bits
 from truetile.ops.linear import launcher, plan
 from truetile.ops.linear.api import side_by_side
 from truetile.ops.linear.segments import by_launch
-from truetile.ops.linear.tiles import Scheduled, Streamed, StreamedApart, Unpacking
+from truetile.ops.linear.tiles import Scheduled, Segmented, Streamed, StreamedApart, Unpacking
 from truetile.ops.registry import under_each_plan
 from truetile.planning import choosing
 from truetile.runtime.compiling import compiling_ahead
@@ -247,12 +247,47 @@ def test_weights_abreast_keep_their_bits(depth, rows, device, hopper, poisoned):
         assert same_bits(unrounded(x, weights), expected)
 
 
+def relays(plan):
+    return getattr(plan, "relays", False)
+
+
+def splits_scheduled(plan):
+    return isinstance(plan, Scheduled) and plan.split
+
+
 @pytest.mark.gpu
-def test_split_launches_leave_their_counters_at_zero_and_replay_in_a_graph(device):
-    x, weight = Draw(device).normal(4, 4096, dtype=BF16), matrix("Q4_K", 4096, 4096, device)
+@pytest.mark.parametrize(
+    ("wanted", "rows", "columns"), [(relays, 500, 4368), (relays, 250, 8720), (splits_scheduled, 200, 1040)]
+)
+def test_a_pair_keeps_its_bytes_where_programs_share_its_tiles(wanted, rows, columns, device, hopper, poisoned):
+    x = Draw(device).normal(rows, 3840, dtype=BF16)
+    gate, up = (matrix(name, columns, 3840, device) for name in ("Q4_K", "Q6_K"))
+    expected = summed_in_segments(x, gate).bfloat16().relu().square() * summed_in_segments(x, up).bfloat16()
+    with forcing(wanted):
+        assert all(same_bits(truetile.gate_up(x, gate, up, activation="relu2"), expected) for _ in range(10))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "columns"), [(200, 1040), (500, 4368), (1400, 4112), (2000, 4112)])
+def test_shared_and_parked_tiles_add_to_a_residual_in_place_once(rows, columns, device, hopper, poisoned):
+    draw, weight, kinds = Draw(device), matrix("Q4_K", columns, 3840, device), []
+    x, bias, residual = (draw.normal(*shape, dtype=BF16) for shape in ((rows, 3840), (columns,), (rows, columns)))
+    expected = (summed_in_segments(x, weight) + bias).bfloat16() + residual
+    with choosing(lambda op, problem, default, plans: kinds.append(default) or default):
+        truetile.linear(x, weight, bias, residual=residual, out=residual)
+    assert relays(kinds[-1]) or splits_scheduled(kinds[-1]) or isinstance(kinds[-1], Segmented)
+    assert same_bits(residual, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("wanted", "rows"), [(splits, 4), (relays, 700)])
+def test_launches_leave_their_counters_at_zero_and_replay_in_a_graph(wanted, rows, device):
+    if wanted is relays and not arch_of(device).gluon:
+        pytest.skip("needs Hopper")
+    x, weight = Draw(device).normal(rows, 4096, dtype=BF16), matrix("Q4_K", 4096, 4096, device)
 
     def twice():
-        with forcing(splits):
+        with forcing(wanted):
             return truetile.linear(truetile.linear(x, weight), weight)
 
     twice()
@@ -260,7 +295,7 @@ def test_split_launches_leave_their_counters_at_zero_and_replay_in_a_graph(devic
     with torch.cuda.graph(graph):
         replayed = twice()
     for seed in range(1, 20):
-        x.copy_(Draw(device, seed).normal(4, 4096, dtype=BF16))
+        x.copy_(Draw(device, seed).normal(rows, 4096, dtype=BF16))
         graph.replay()
         with forcing(folds):
             expected = truetile.linear(truetile.linear(x, weight), weight)

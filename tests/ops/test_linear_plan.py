@@ -8,7 +8,18 @@ import pytest
 from truetile.arch import CHIPS, Family, lookup
 from truetile.numerics import packed_segment_depth
 from truetile.ops.linear.plan import candidates, rule
-from truetile.ops.linear.tiles import SCRATCH_BYTES, MatmulPlan, Problem, Scheduled, Streamed, StreamedApart, Unpacking
+from truetile.ops.linear.tiles import (
+    SCRATCH_BYTES,
+    MatmulPlan,
+    Problem,
+    Scheduled,
+    Segmented,
+    Streamed,
+    StreamedApart,
+    Unpacking,
+    is_slack,
+    rows_between,
+)
 from truetile.planning import Evidence
 
 
@@ -28,6 +39,7 @@ def problems(seed):
             copyable=draw.random() < 0.7,
             out_copyable=draw.random() < 0.7,
             short=draw.random() < 0.3,
+            slack=draw.random() < 0.2,
         )
 
 
@@ -100,6 +112,7 @@ def test_every_packed_candidate_is_legal_and_the_rule_picks_one(chip):
                 unpacked = replace(problem, packed=False, slabs=False)
                 for inner in candidates(unpacked, arch):
                     assert problem.segment_depth % inner.depth_tile == 0 and not inner.split
+                    assert inner.shared_bytes(unpacked, arch) <= arch.shared_bytes
                     assert not inner.persistent or inner.totals(unpacked) == 1
                 continue
             assert plan.shared_bytes(problem, arch) <= arch.shared_bytes and plan.stages >= 2
@@ -137,7 +150,7 @@ def test_a_dear_format_splits_on_hopper_where_folded_programs_would_be_alone_on_
 
 
 def test_a_dear_format_streams_its_segments_unless_wide_tiles_fill_one_round():
-    shapes = ((64, 4096, 14_336), (64, 5120, 5120), (128, 2560, 9728), (256, 2560, 9728))
+    shapes = ((64, 4096, 14_336), (64, 5120, 5120), (128, 512, 2048), (256, 2560, 9728))
     kinds = [type(rule(packed(*shape), lookup("sm_90"))) for shape in shapes]
     assert kinds == [MatmulPlan, Streamed, Streamed, Scheduled]
 
@@ -170,9 +183,51 @@ def test_short_rows_keep_the_copy_engine_where_pointers_could_not_load_vectors()
     assert rule(Problem(rows=128, columns=9472, depth=4104, short=True, vectorised=False), lookup("sm_90")).copy_engine
 
 
-def test_folded_segments_keep_a_whole_tile_on_hopper():
-    plan = rule(Problem(rows=2048, columns=2048, depth=4096, segment_depth=512), lookup("sm_90"))
-    assert (plan.row_tile, plan.column_tile, plan.warps) == (128, 128, 8)
+@pytest.mark.parametrize(
+    ("rows", "columns", "kind", "row_tile"),
+    [
+        (2048, 4096, Segmented, 256),
+        (1536, 4096, Segmented, 128),
+        (2048, 2048, Segmented, 128),
+        (2048, 1024, MatmulPlan, 128),
+    ],
+)
+def test_unpacked_segments_take_the_tile_with_the_fullest_rounds(rows, columns, kind, row_tile):
+    plan = rule(Problem(rows=2048, slack=rows < 2048, columns=columns, depth=4096, segment_depth=512), lookup("sm_90"))
+    assert (type(plan), plan.row_tile, plan.column_tile) == (kind, row_tile, 128)
+
+
+def test_a_launch_relays_only_where_its_last_round_is_far_from_full():
+    problems = (
+        packed(512, 6144, 4096),
+        packed(512, 12_288, 4096, paired=True, slack=True),
+        packed(512, 12_288, 4096, paired=True),
+        packed(512, 4096, 4096),
+    )
+    assert [rule(problem, lookup("sm_90")).relays for problem in problems] == [True, True, False, False]
+
+
+def test_a_scheduled_split_needs_enough_programs_and_of_a_cheap_format_long_segments():
+    problems = (
+        packed(128, 4096, 4096),
+        packed(128, 4096, 12_288, cheap=True),
+        packed(128, 512, 2048),
+        packed(128, 4096, 4096, cheap=True),
+    )
+    plans = (rule(problem, lookup("sm_90")) for problem in problems)
+    assert [isinstance(plan, Scheduled) and plan.split for plan in plans] == [True, True, False, False]
+
+
+def test_a_program_streams_two_segments_only_where_that_saves_a_round():
+    shapes = ((6144, 4096), (7168, 4096), (4096, 4096), (5120, 5120))
+    plans = (rule(packed(1, *shape), lookup("sm_90")) for shape in shapes)
+    assert [(plan.run, plan.registers) for plan in plans] == [(2, 168), (2, 128), (1, 128), (1, 128)]
+
+
+def test_each_kind_of_slack_rows_is_met_at_load():
+    slack = [rows for rows in range(1, 5000) if is_slack(rows, lookup("sm_90"))]
+    assert slack[:128] == list(range(257, 385)) and not is_slack(384, lookup("gfx942"))
+    assert {rows.bit_length() for rows in slack} == {rows.bit_length() for rows in rows_between(4096) if rows in slack}
 
 
 def test_segments_are_pinned():

@@ -18,7 +18,7 @@ from truetile.engine.limits import Limits
 from truetile.engine.pages import PagedCache
 from truetile.engine.sampling import Sampling
 from truetile.models.decoder import Batch, Decoder
-from truetile.ops.linear.tiles import SHORT_ROWS
+from truetile.ops.linear.tiles import rows_between
 from truetile.ops.sample.api import sample
 from truetile.planning import ceil_div, ceil_power_of_two
 from truetile.runtime.autocast import without_autocast
@@ -191,7 +191,7 @@ def step_shapes(max_batch: int, max_tokens: int, context: int) -> Iterator[list[
 
 
 def _row_counts(most: int) -> list[int]:
-    return [*_powers_of_two(most), *(rows for rows in SHORT_ROWS if rows <= most)]
+    return [*_powers_of_two(most), *rows_between(most)]
 
 
 def _powers_of_two(most: int) -> list[int]:

@@ -100,5 +100,6 @@ CASES = [
     Case("packed_split", partial(_packed, 3, 48, 1280, "Q4_K", torch.float32)),
     Case("packed_abreast", _packed_abreast),
     Case("packed_pair", _packed_pair),
+    Case("packed_unpacked", partial(_packed, 1030, 16, 1024, "Q4_K", torch.bfloat16)),
     Case("packed_prefill", partial(_packed, 520, 48, 1024, "MLX4_G64", torch.bfloat16)),
 ]

@@ -1,8 +1,5 @@
 """Turns tensors into launches of the matmul kernel."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
-
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -11,61 +8,25 @@ from truetile.formats.dense import Dense, Strided
 from truetile.formats.language import has_far_strides, is_aligned
 from truetile.formats.packed import Packed
 from truetile.formats.weight import Weight
+from truetile.ops.linear.call import Call, Form, split_scratch
 from truetile.ops.linear.kernels import matmul
-from truetile.ops.linear.partials import Partials
 from truetile.ops.linear.plan import PLANNER
 from truetile.ops.linear.segments import segment_depth
 from truetile.ops.linear.tiles import (
     MatmulPlan,
     Problem,
     Scheduled,
+    Segmented,
     Streamed,
     Unpacking,
     decodes_cheaply,
     is_short,
+    is_slack,
     is_wide,
 )
 from truetile.ops.linear.unpacking import unpack
 from truetile.planning import ceil_div, ceil_power_of_two
-from truetile.runtime.counters import counter
 from truetile.runtime.launch import launch
-from truetile.runtime.memory import fresh, unwritten
-
-
-@dataclass(frozen=True)
-class Form:
-    """What the kernel is compiled for, besides its plan and its decoders."""
-
-    activation: str | None
-    ragged: bool  # the last depth step is partial
-    far: bool  # offsets within a tile of the input or the output need 64 bits
-    paired: bool = False
-    segment_depth: int = 0  # 0 is one chain
-    up_segment_depth: int = 0
-    segments: int = 1  # the programs that share a tile
-    packed: bool = False
-    joint: int = 0  # if two weights lie abreast, the first column of the second
-
-    @property
-    def unpaired(self) -> "Form":
-        return replace(self, paired=False)
-
-
-class _Call(NamedTuple):
-    x: torch.Tensor
-    weights: tuple[Weight, ...]
-    out: torch.Tensor
-    bias: torch.Tensor | None
-    residual: torch.Tensor | None
-    activation: str | None
-    row_map: torch.Tensor | None
-    segment_depths: tuple[int, ...]
-    joint: int
-
-    def columns(self, run: slice, *weights: Weight) -> "_Call":
-        """The part of the call that these weights make."""
-        bias, residual = (None if each is None else each[..., run] for each in (self.bias, self.residual))
-        return self._replace(weights=weights, out=self.out[:, run], bias=bias, residual=residual, joint=0)
 
 
 def multiply(
@@ -88,10 +49,10 @@ def multiply(
     """
     if out.numel():
         depths, joint = tuple(map(segment_depth, weights)), weights[0].shape[0] if abreast else 0
-        _run(arch, _Call(x, weights, out, bias, residual, activation, row_map, depths, joint))
+        _run(arch, Call(x, weights, out, bias, residual, activation, row_map, depths, joint))
 
 
-def _run(arch: Arch, call: _Call) -> None:
+def _run(arch: Arch, call: Call) -> None:
     problem = _problem(arch, call)
     plan = PLANNER(problem, arch)
     if call.joint and not isinstance(plan, Streamed):
@@ -99,17 +60,20 @@ def _run(arch: Arch, call: _Call) -> None:
             _run(arch, call.columns(run, weight))
     elif isinstance(plan, Unpacking):
         _run_unpacked(arch, call, plan)
-    elif isinstance(plan, Scheduled | Streamed):
-        _run_gluon(arch, call, problem, plan)
+    elif isinstance(plan, Scheduled | Segmented | Streamed):
+        from truetile.ops.linear.hopper import launcher as hopper
+
+        hopper.run(arch, call, problem, plan)
     else:
         assert isinstance(plan, MatmulPlan)
         _run_tiles(arch, call, problem, plan)
 
 
-def _problem(arch: Arch, call: _Call) -> Problem:
+def _problem(arch: Arch, call: Call) -> Problem:
     x, weights, out, _, residual, _, row_map, segment_depths, joint = call
     (rows, columns), depth, paired = out.shape, x.shape[1], len(weights) == 2 and not joint
     matrices = [x, *(each.plain for each in weights if each.plain is not None)]
+    packed = len(matrices) <= len(weights)
     return Problem(
         rows=ceil_power_of_two(rows),
         columns=columns,
@@ -121,17 +85,18 @@ def _problem(arch: Arch, call: _Call) -> Problem:
         vectorised=all(map(_vectorises, matrices)),
         copyable=row_map is None and all(map(is_aligned, matrices)),
         out_copyable=all(matrix is None or (is_aligned(matrix) and _vectorises(matrix)) for matrix in (out, residual)),
-        packed=len(matrices) <= len(weights),
+        packed=packed,
         slabs=all(isinstance(each, Packed) for each in weights),
         cheap=all(isinstance(each, Packed) and decodes_cheaply(each.format.name) for each in weights),
         wide=any(isinstance(each, Packed) and is_wide(each.format.name) for each in weights[: 1 + paired]),
         short=len(weights) == 1 and weights[0].plain is not None and is_short(rows, arch),
+        slack=(packed or segment_depths[0] > 0) and is_slack(rows, arch),
         segment_depth=segment_depths[0],
         up_segment_depth=segment_depths[1] if paired else 0,
     )
 
 
-def _run_unpacked(arch: Arch, call: _Call, plan: Unpacking) -> None:
+def _run_unpacked(arch: Arch, call: Call, plan: Unpacking) -> None:
     """The decoded columns keep the segments of the weight that they came from, and so its bits."""
     columns, depth = call.weights[0].shape
     scratch = [call.x.new_empty(min(plan.columns, columns), depth) for each in call.weights if each.plain is None]
@@ -147,56 +112,7 @@ def _run_unpacked(arch: Arch, call: _Call, plan: Unpacking) -> None:
         _run(arch, call.columns(run, *weights))
 
 
-def _run_gluon(arch: Arch, call: _Call, problem: Problem, plan: Scheduled | Streamed) -> None:
-    from truetile.ops.linear.hopper.scheduled import REGISTERS_AT_LAUNCH, input_tiles, matmul_scheduled
-    from truetile.ops.linear.hopper.streamed import matmul_streamed
-
-    x, weights, out, bias, residual, activation, _, _, joint = call
-    (rows, columns), segments = out.shape, plan.sharers(problem)
-    tiles = ceil_div(rows, plan.row_tile) * ceil_div(columns, plan.column_tile)
-    arguments = (
-        weights[0].stored,
-        weights[-1].stored,
-        out,
-        out.stride(0) // 16,
-        residual,
-        0 if residual is None else residual.stride(0) // 16,
-        bias,
-        0 if bias is None else bias.stride(0),
-        rows,
-        columns,
-        problem.depth,
-        weights[0].decoder,
-        weights[-1].decoder,
-        Form(activation, False, True, problem.paired, problem.segment_depth, segments=segments, joint=joint),
-        plan,
-    )
-    if isinstance(plan, Streamed):
-        partials = _partials(x.device, tiles, problem, plan)
-        launch(
-            matmul_streamed,
-            tiles * segments,
-            x.device,
-            arch,
-            plan,
-            _strided(x),
-            partials,
-            *arguments,
-            maxnreg=plan.registers,
-        )
-    else:
-        programs, inputs = min(tiles, arch.compute_units), input_tiles(x, plan.row_tile)
-        launch(matmul_scheduled, programs, x.device, arch, plan, inputs, *arguments, maxnreg=REGISTERS_AT_LAUNCH)
-
-
-def _partials(device: torch.device, tiles: int, problem: Problem, plan: MatmulPlan) -> Partials | None:
-    if plan.sharers(problem) == 1:
-        return None
-    size = tiles * problem.segments * problem.weights * plan.row_tile * plan.column_tile
-    return Partials(unwritten((size,), torch.float32, device), fresh(counter, device, tiles))
-
-
-def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> None:
+def _run_tiles(arch: Arch, call: Call, problem: Problem, plan: MatmulPlan) -> None:
     x, weights, out, bias, residual, activation, row_map, _, _ = call
     (rows, columns), depth = out.shape, x.shape[1]
     weight, up = weights if problem.paired else (weights[0], None)
@@ -229,7 +145,7 @@ def _run_tiles(arch: Arch, call: _Call, problem: Problem, plan: MatmulPlan) -> N
         _tiles(plan.copy_engine, weight.plain, plan.column_tile, plan.depth_tile),
         _tiles(plan.copy_engine, None if up is None else up.plain, plan.column_tile, plan.depth_tile),
         _tiles(plan.copy_out, out, plan.row_tile // plan.store_parts, plan.column_tile),
-        _partials(x.device, tiles, problem, plan),
+        split_scratch(x.device, tiles, problem, plan),
         rows,
         x.shape[0],
         columns,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from truetile.arch import Arch, Family
-from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Problem, Scheduled, Streamed, StreamedApart
+from truetile.ops.linear.tiles import PACKED_STEP, MatmulPlan, Problem, Scheduled, Segmented, Streamed, StreamedApart
 from truetile.planning import ceil_div
 
 _ANY = float("inf")
@@ -56,6 +56,10 @@ SCHEDULED = tuple(
     Scheduled(row_tile=rows, column_tile=128, depth_tile=PACKED_STEP, warps=4, stages=stages, persistent=True)
     for rows, stages in ((64, 8), (128, 6), (256, 3))
 )
+SEGMENTED = tuple(
+    Segmented(row_tile=rows, column_tile=128, depth_tile=64, warps=4, stages=stages, parked_rows=rows - 128)
+    for rows, stages in ((128, 6), (256, 3))
+)
 
 
 def streamed(problem: Problem, arch: Arch) -> Iterator[Streamed]:
@@ -83,11 +87,12 @@ def _streamed_together(problem: Problem, arch: Arch) -> Iterator[Streamed]:
         registers=_FOUR_A_UNIT if rows * problem.weights <= 32 else THREE_A_UNIT,
         overlaps=problem.cheap and rows <= 16,
     )
-    # Programs start wherever the last kernel's end. With room for a fourth, some units would get four and others two.
-    if ceil_div(base.programs(problem), arch.compute_units) == 3:
-        base = replace(base, registers=THREE_A_UNIT)
     if problem.paired and not problem.cheap and (base.split or rows == 64):  # it would spill
         base = replace(base, registers=255 if rows == 64 else THREE_A_UNIT)
+    in_twos = [_spread(replace(base, run=2), problem, arch)] if base.split and problem.segments > 2 else []
+    base = _spread(base, problem, arch)
+    if in_twos and _saves_a_round(base, problem, arch):
+        yield in_twos.pop()
     yield base
     yield from (replace(base, lookahead=lookahead) for lookahead in (ahead // 2, 2 * ahead))
     yield replace(base, overlaps=not base.overlaps)
@@ -95,3 +100,16 @@ def _streamed_together(problem: Problem, arch: Arch) -> Iterator[Streamed]:
     yield replace(base, column_tile=128, warps=8, registers=128 if rows * problem.weights <= 64 else 255)
     if rows == 64:
         yield replace(base, row_tile=32, stages=3)
+    yield from in_twos
+
+
+def _spread(plan: Streamed, problem: Problem, arch: Arch) -> Streamed:
+    """Programs start wherever the last kernel's end. With room for a fourth, some units get four and others two."""
+    three = ceil_div(plan.programs(problem), arch.compute_units) == 3
+    return replace(plan, registers=max(plan.registers, THREE_A_UNIT)) if three else plan
+
+
+def _saves_a_round(plan: Streamed, problem: Problem, arch: Arch) -> bool:
+    """Whether programs that need a second round would all run at once, and equally long, with two segments each."""
+    at_once, even = 4 * arch.compute_units, problem.segments % 2 == 0
+    return plan.registers == _FOUR_A_UNIT and even and at_once < plan.programs(problem) <= 2 * at_once

@@ -13,9 +13,11 @@ from truetile.ops.linear.tiles import (
     MatmulPlan,
     Problem,
     Scheduled,
+    Segmented,
     Streamed,
     Unpacking,
     fit,
+    relay_grain,
 )
 from truetile.planning import Evidence, Plan, Planner, ceil_div
 
@@ -26,7 +28,10 @@ _SCHEDULED_ROWS_IF_DEAR = 1024  # the most at which a format that is dear to dec
 _UNPACKED_GRAIN = 256  # columns: every tile divides it
 
 # Of the scheduled kernel: the totals that a thread can hold, and a tile's fixed cost, counted in rows.
-_SCHEDULED_TOTALS, _SCHEDULED_OVERHEAD, _SCHEDULED_OVERHEAD_IF_DEAR = 128, 24, 100
+_SCHEDULED_TOTALS, _SCHEDULED_OVERHEAD, _SCHEDULED_OVERHEAD_IF_DEAR = 128, 64, 100
+_RELAYING_PACE = 1.02  # the code for a relay slows every step
+_LONG_SEGMENT = 1024  # from which even a cheap format's work outweighs its partial sums
+_SEGMENTED_OVERHEAD = 20  # a tile's fixed cost in that kernel, counted in rows
 
 _WAVES_FOR_MANY_ROWS = 4  # that a launch should give each compute unit
 _PROGRAMS_FOR_FEW_PACKED_ROWS = 2.5
@@ -72,11 +77,12 @@ def candidates(problem: Problem, arch: Arch) -> Sequence[Plan]:
             plans += (fit(replace(plan, split=split), problem, arch) for plan in packed_table.HOPPER_SEARCH)
         scheduled = _scheduled(problem, arch)
         plans += scheduled + [replace(plan, turns=False) for plan in scheduled[-1:]]
+        plans += _relayed(scheduled, problem, arch) + _scheduled_splits(problem, arch)
         plans += _streamed(problem, arch)
         return [*dict.fromkeys(plans), *_unpackings(problem)]
     if has_table(problem, arch):
         plans = [*(choice.plan for choice in _choices(problem)), *_for_rows(hopper_table.SEARCH, problem)]
-        return list(dict.fromkeys(fit(plan, problem, arch) for plan in plans))
+        return [*dict.fromkeys(fit(plan, problem, arch) for plan in plans), *_segmented(problem, arch)]
     return tiles_for(problem, arch)
 
 
@@ -119,6 +125,11 @@ def rule(problem: Problem, arch: Arch) -> Plan:
         return _packed_rule(problem, arch)
     if not has_table(problem, arch):
         return pick_tile(tiles_for(problem, arch), problem, arch)
+    # A tall tile with one round would have no loads to overlap its epilogue.
+    if filling := [plan for plan in _segmented(problem, arch) if plan.tiles(problem) > arch.compute_units]:
+        best = min(filling, key=lambda plan: plan.rounds(problem, arch) * (plan.row_tile + _SEGMENTED_OVERHEAD))
+        why = "a second total for the segments, in the fewest, fullest rounds"
+        return replace(best, why=why, evidence=Evidence.MEASURED)
     fitted = ((choice, fit(choice.plan, problem, arch)) for choice in _choices(problem) if choice.suits(problem))
     choice, plan = next((c, plan) for c, plan in fitted if plan.tiles(problem) >= c.least_fill * arch.compute_units)
     return replace(plan, why=choice.why, evidence=hopper_table.EVIDENCE)
@@ -136,14 +147,13 @@ def _packed_rule(problem: Problem, arch: Arch) -> Plan:
         and (problem.cheap or problem.rows <= _SCHEDULED_ROWS_IF_DEAR)
         and (scheduled := _scheduled(problem, arch))
     ):
-        # Its programs stay resident, so a last round that is nearly empty costs as much as a full one.
-        overhead = _SCHEDULED_OVERHEAD if problem.cheap else _SCHEDULED_OVERHEAD_IF_DEAR
-        best = min(
-            scheduled, key=lambda plan: ceil_div(plan.tiles(problem), arch.compute_units) * (plan.row_tile + overhead)
-        )
+        best = min(scheduled + _relayed(scheduled, problem, arch), key=lambda plan: _duration(plan, problem, arch))
         fills = _mostly_fills(best, problem, arch) if problem.cheap else 2 * best.tiles(problem) > arch.compute_units
         if problem.rows >= _UNPACKS_FROM_ROWS or fills:
             return replace(best, why="one warpgroup decodes while the other multiplies, in the fewest, fullest rounds")
+        if (splits := _scheduled_splits(problem, arch)) and _pays_to_split(splits[-1], problem, arch):
+            why = f"whole tiles would leave the chip idle, so their {problem.segments} segments run side by side"
+            return replace(splits[-1], why=why, evidence=Evidence.MEASURED)
     if problem.rows >= _UNPACKS_FROM_ROWS and (unpacked := _unpackings(problem)):
         return replace(unpacked[0], why="with so many rows, decoding the weights once costs less than once a row tile")
     folded, split = tiles_for(problem, arch), _split_tiles(problem, arch)
@@ -160,6 +170,12 @@ def _is_small_pair(plan: Streamed, problem: Problem, arch: Arch) -> bool:
     """Timed at one row of Q4_K, so it is not assumed of cheaper or wider formats."""
     like_timed = problem.rows == 1 and not (problem.cheap or problem.wide)
     return like_timed and problem.paired and plan.split and plan.programs(problem) < arch.compute_units
+
+
+def _pays_to_split(plan: Scheduled, problem: Problem, arch: Arch) -> bool:
+    """It costs a second launch. Pairs were not timed."""
+    long = not problem.cheap or problem.segment_depth >= _LONG_SEGMENT
+    return long and not problem.paired and 3 * plan.programs(problem) >= arch.compute_units
 
 
 def _mostly_fills(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
@@ -179,10 +195,10 @@ def _leaves_idle(plan: MatmulPlan, problem: Problem, arch: Arch) -> bool:
 
 
 def _suits_gluon(problem: Problem, arch: Arch) -> bool:
-    """Both kernels take steps of two whole slabs, and make aligned loads and stores."""
+    """Its kernels take steps of up to two whole slabs, and make aligned loads and stores."""
     whole_steps = problem.depth > 0 and problem.depth % (2 * PACKED_STEP) == 0
     aligned = problem.copyable and problem.out_copyable and problem.element_bytes == 2
-    return arch.gluon and problem.slabs and whole_steps and aligned
+    return arch.gluon and (problem.slabs or not problem.packed) and whole_steps and aligned
 
 
 def _streamed(problem: Problem, arch: Arch) -> list[Streamed]:
@@ -199,6 +215,25 @@ def _scheduled(problem: Problem, arch: Arch) -> list[Scheduled]:
         for plan in packed_table.SCHEDULED
         if plan.row_tile <= max(problem.rows, 64) and plan.totals(problem) * plan.row_tile // 2 <= _SCHEDULED_TOTALS
     ]
+
+
+def _relayed(plans: Sequence[Scheduled], problem: Problem, arch: Arch) -> list[Scheduled]:
+    return [replace(plan, relays=True) for plan in plans if relay_grain(plan.tiles(problem), problem, arch)]
+
+
+def _duration(plan: Scheduled, problem: Problem, arch: Arch) -> float:
+    overhead = _SCHEDULED_OVERHEAD if problem.cheap else _SCHEDULED_OVERHEAD_IF_DEAR
+    return plan.rounds(problem, arch) * (plan.row_tile + overhead) * (_RELAYING_PACE if plan.relays else 1)
+
+
+def _scheduled_splits(problem: Problem, arch: Arch) -> list[Scheduled]:
+    plans = (replace(plan, split=True) for plan in _scheduled(problem, arch) if plan.row_tile <= 128)
+    return [plan for plan in plans if problem.segments > 1 and 2 * plan.tiles(problem) <= arch.compute_units]
+
+
+def _segmented(problem: Problem, arch: Arch) -> Sequence[Segmented]:
+    suits = problem.segment_depth > 0 and not problem.paired and _suits_gluon(problem, arch)
+    return packed_table.SEGMENTED if suits else ()
 
 
 def _can_split(problem: Problem) -> bool:
@@ -234,7 +269,7 @@ def _choices(problem: Problem) -> list[hopper_table.Choice]:
 
 
 def _rounded(problem: Problem) -> list[Problem]:
-    return [replace(problem, short=False, wide=False)]
+    return [replace(problem, short=False, wide=False, slack=False)]
 
 
 PLANNER = Planner("linear", candidates, rule, _rounded)

@@ -14,10 +14,12 @@ _SHORTEST_STEP = 64  # below this, the depth step could make AMD's compiler pick
 PACKED_STEP = 128  # a shorter step loads only part of each packed word
 _PACKED_BLOCK = 256
 STREAMED_ROWS = 32  # the most at which the streamed kernel is the default for any weight
-SHORT_ROWS = (63, 127)  # one row count of each kind that `is_short`
+_SHORT_ROWS = (63, 127)  # one row count of each kind that `is_short`
+_SLACK_ROWS = (384, 768, 1536, 3072)  # the most of each kind that `is_slack`
 _WIDEST_STREAMED = 128  # columns: every tile of that kernel divides it
 _BARRIER_BYTES = KIB
-_SCHEDULED_STORE_BYTES = 33 * KIB
+_SCHEDULED_STORE_BYTES, _SEGMENTED_STORE_BYTES = 33 * KIB, 17 * KIB
+_RELAY_SLABS = 8  # what a relay was timed to cost, in slabs of a tile
 SCRATCH_BYTES = 128 * KIB * KIB  # the most that one call holds of decoded weights
 
 
@@ -34,6 +36,16 @@ def is_wide(format: str) -> bool:
 def is_short(rows: int, arch: Arch) -> bool:
     """Whether the rows would leave part of a lone tile to Hopper's copy engine, which is slow to fill it with zeros."""
     return arch.family is Family.HOPPER and 32 < rows < 128 and rows != 64
+
+
+def is_slack(rows: int, arch: Arch) -> bool:
+    """Whether the rows are at most three quarters of their power of two, where Hopper's rounds are few and long."""
+    return arch.gluon and any(2 * most < 3 * rows <= 3 * most for most in _SLACK_ROWS)
+
+
+def rows_between(most: int) -> list[int]:
+    """The row counts up to `most` that meet whichever plans the powers of two do not."""
+    return [rows for rows in (*_SHORT_ROWS, *_SLACK_ROWS) if rows <= most]
 
 
 def goes_abreast(arch: Arch, rows: int, depth: int, widths: tuple[int, int], cheap: tuple[bool, bool]) -> bool:
@@ -62,6 +74,7 @@ class Problem:
     cheap: bool = False  # and decodes cheaply
     wide: bool = field(default=False, metadata=UNLESS_DEFAULT)  # some format `is_wide`
     short: bool = field(default=False, metadata=UNLESS_DEFAULT)  # one plain weight, under rows that are `is_short`
+    slack: bool = field(default=False, metadata=UNLESS_DEFAULT)  # packed or segmented, under rows that are `is_slack`
     segment_depth: int = 0  # from the numerics; 0 is one chain
     up_segment_depth: int = 0
 
@@ -134,13 +147,41 @@ class MatmulPlan(Plan):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scheduled(MatmulPlan):
-    """The scheduled Hopper kernel, whose stages hold only the input."""
+class Resident(MatmulPlan):
+    """A Hopper kernel with one program on each compute unit. A nearly empty last round costs as much as a full one."""
+
+    def tiles(self, problem: Problem) -> int:
+        return super().tiles(replace(problem, rows=problem.rows * 3 // 4) if problem.slack else problem)
+
+    def rounds(self, problem: Problem, arch: Arch) -> float:
+        """The busiest program's work, in whole tiles."""
+        return ceil_div(self.programs(problem), arch.compute_units) / self.sharers(problem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheduled(Resident):
+    """The scheduled Hopper kernel, whose stages hold only the input. A second launch folds a split."""
 
     turns: bool = True  # its two warpgroups multiply in strict alternation
+    relays: bool = field(default=False, metadata=UNLESS_DEFAULT)  # the last rounds are cut into equal stretches
+
+    def rounds(self, problem: Problem, arch: Arch) -> float:
+        saved = _relay_saves(self.tiles(problem), problem, arch) if self.relays else 0
+        return super().rounds(problem, arch) - saved * PACKED_STEP / problem.depth
 
     def shared_bytes(self, problem: Problem, arch: Arch) -> int:
         return self.stages * self.row_tile * self.depth_tile * problem.element_bytes + _SCHEDULED_STORE_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segmented(Resident):
+    """The segmented Hopper kernel, for one unpacked weight."""
+
+    parked_rows: int  # none of a tile's or half, whose earlier segments wait in shared memory
+
+    def shared_bytes(self, problem: Problem, arch: Arch) -> int:
+        step = (self.row_tile + self.column_tile) * self.depth_tile * problem.element_bytes
+        return self.stages * step + 4 * self.parked_rows * self.column_tile + _SEGMENTED_STORE_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,7 +191,11 @@ class Streamed(MatmulPlan):
     lookahead: int  # how many slabs ahead the weights are asked into L2
     registers: int  # the most for a thread, which sets how many programs share a compute unit
     overlaps: bool = True  # a step's second slab is decoded while its first multiplies, which takes 32 more registers
+    run: int = field(default=1, metadata=UNLESS_DEFAULT)  # the segments of one program, if it is split
     apart: ClassVar[bool] = False
+
+    def sharers(self, problem: Problem) -> int:
+        return ceil_div(super().sharers(problem), self.run)
 
     def shared_bytes(self, problem: Problem, arch: Arch) -> int:
         slabs = 1 if problem.paired and not self.apart else 2
@@ -174,6 +219,25 @@ class Unpacking(Plan):
     """Decode the weights into scratch, some columns at a time, and multiply those under a dense plan."""
 
     columns: int
+
+
+def relay_grain(tiles: int, problem: Problem, arch: Arch) -> int:
+    """The slabs between the places where a relay may cut a tile, or 0 if cutting would save no time."""
+    return _finest_grain(problem) if _relay_saves(tiles, problem, arch) else 0
+
+
+def _finest_grain(problem: Problem) -> int:
+    """Within a segment there would be two totals to hand over. One chain can be cut after any step."""
+    return problem.segment_depth // PACKED_STEP or 2
+
+
+def _relay_saves(tiles: int, problem: Problem, arch: Arch) -> int:
+    """How many slabs sooner the launch ends."""
+    units, slabs, grain = arch.compute_units, problem.depth // PACKED_STEP, _finest_grain(problem)
+    if tiles <= units or tiles % units == 0:
+        return 0
+    stretch = ceil_div((units + tiles % units) * ceil_div(slabs, grain), units) * grain
+    return max(2 * slabs - stretch - _RELAY_SLABS, 0)
 
 
 def fit(plan: MatmulPlan, problem: Problem, arch: Arch) -> MatmulPlan:

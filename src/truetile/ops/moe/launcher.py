@@ -11,7 +11,8 @@ from truetile.formats.packed import Packed
 from truetile.formats.slabs import BAND_ROWS
 from truetile.formats.weight import Weight
 from truetile.ops.linear import tiles as matmul
-from truetile.ops.linear.launcher import Form, _tiles, _vectorises
+from truetile.ops.linear.call import Form
+from truetile.ops.linear.launcher import _tiles, _vectorises
 from truetile.ops.moe.kernels import expert_matmul
 from truetile.ops.moe.plan import (
     GROUPING,

@@ -138,6 +138,7 @@ class Linear(Call):
             cheap=all(map(is_cheap, self.formats)),
             wide=any(tiles.is_wide(weight_name(name)) for name in self.formats),
             short=self.formats == (DENSE,) and tiles.is_short(self.rows, arch),
+            slack=any(packed) and tiles.is_slack(self.rows, arch),
             segment_depth=segment * packed[0],
             up_segment_depth=segment * (self.paired and packed[-1]),
         )
@@ -148,6 +149,7 @@ class Linear(Call):
         yield Question("unpacking", linear.PLANNER, problem)
         for columns in dict.fromkeys((min(plan.columns, self.columns), (self.columns - 1) % plan.columns + 1)):
             plain = replace(problem, columns=columns, packed=False, slabs=False, cheap=False, wide=False)
+            plain = replace(plain, slack=problem.slack and problem.segment_depth > 0)
             yield Question("product", linear.PLANNER, plain)
 
 

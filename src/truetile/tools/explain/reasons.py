@@ -1,11 +1,12 @@
 """Why a candidate lost: what it would do differently from the winner, and what that costs."""
 
+from dataclasses import replace
 from typing import Any
 
 from truetile.arch import Arch
 from truetile.ops.attention import plan as attention
 from truetile.ops.delta_net.plan import Recurrence
-from truetile.ops.linear.tiles import MatmulPlan, Scheduled, Streamed, StreamedApart, Unpacking
+from truetile.ops.linear.tiles import MatmulPlan, Scheduled, Segmented, Streamed, StreamedApart, Unpacking
 from truetile.ops.moe.plan import Grouping, Shrinking, Stacked
 from truetile.ops.rope import plan as rope
 from truetile.planning import Plan, ceil_div
@@ -15,6 +16,7 @@ _UNDECIDED = "the rule has no ground to prefer it, and `truetile tune` times it"
 _KERNEL_FAULTS: dict[type, str] = {
     MatmulPlan: "waits for each product before it decodes more weights",
     Scheduled: "needs many rows and a full chip",
+    Segmented: "needs more tiles than compute units",
     Streamed: "is for few rows",
     StreamedApart: "is for few rows",
 }
@@ -26,7 +28,7 @@ def kernel_of(plan: Plan) -> str | None:
         return None
     if isinstance(plan, Streamed):
         return "streamed"
-    return type(plan).__name__.lower() if isinstance(plan, Scheduled | Unpacking) else "portable"
+    return type(plan).__name__.lower() if isinstance(plan, Scheduled | Segmented | Unpacking) else "portable"
 
 
 def why_lost(question: Question, plan: Any, winner: Any, arch: Arch) -> str:
@@ -66,6 +68,8 @@ def _matmul(problem: Any, plan: Plan, winner: Plan, arch: Arch) -> str | None:
         return f"it decodes each weight {ceil_div(problem.rows, plan.row_tile):,} times, once for each row tile"
     programs, winners = plan.programs(problem), winner.programs(problem)
     launched = f"{programs:,} x {plan.warps} waves against {winners:,} x {winner.warps}"
+    if isinstance(winner, Segmented) and not isinstance(plan, Segmented):
+        return "the portable kernel keeps both totals in registers, and starts each tile afresh"
     if kernel_of(plan) != kernel_of(winner):
         return f"the {kernel_of(plan)} kernel {_KERNEL_FAULTS.get(type(plan), 'does not suit')}"
     if isinstance(winner, Stacked):
@@ -77,6 +81,10 @@ def _matmul(problem: Any, plan: Plan, winner: Plan, arch: Arch) -> str | None:
     if plan.split != winner.split:
         cost = "a split writes partial sums" if plan.split else "folding the segments leaves less to run at once"
         return f"{cost}: {launched}"
+    if isinstance(plan, Streamed) and isinstance(winner, Streamed) and plan.run != winner.run:
+        return f"two segments to a program pay only where they save a round: {launched}"
+    if isinstance(plan, Scheduled) and isinstance(winner, Scheduled) and replace(plan, relays=True) == winner:
+        return f"its last round is partly empty: {plan.tiles(problem):,} tiles on {arch.compute_units} compute units"
     size, winning_size = plan.row_tile * plan.column_tile, winner.row_tile * winner.column_tile
     if size > winning_size:
         return f"a larger tile spreads the loads over fewer programs: {launched}"

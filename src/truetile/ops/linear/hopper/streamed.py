@@ -14,8 +14,9 @@ from truetile.formats.hopper import decode, fetch, prefetch
 from truetile.formats.tiles import SlabDecoder
 from truetile.ops.linear import tiles
 from truetile.ops.linear.hopper.epilogue import Results, finish
+from truetile.ops.linear.hopper.partials import fold_all, leave, places_of
 from truetile.ops.linear.kernels import Sizes
-from truetile.ops.linear.partials import Partials, fold
+from truetile.ops.linear.partials import Partials
 from truetile.runtime.gluon import async_gather, barrier
 from truetile.runtime.primitives import await_inputs
 
@@ -56,72 +57,57 @@ def matmul_streamed(
     FORM: gl.constexpr,
     PLAN: gl.constexpr,
 ) -> None:
-    """A program owns one segment of one tile, or one half of a pair's, and the last of a tile's to end finishes it.
+    """A program owns a run of a tile's segments, or half of a pair's tile. The last of a tile's to end finishes it.
 
     With a joint, `up` holds the columns from there on. With neither that nor a pair, it repeats `weight`.
     """
-    tile, segment = gl.program_id(0) // FORM.segments, gl.program_id(0) % FORM.segments
+    SHARERS: gl.constexpr = (FORM.segments + PLAN.run - 1) // PLAN.run
+    tile, segment = gl.program_id(0) // SHARERS, gl.program_id(0) % SHARERS * PLAN.run
     down = gl.cdiv(rows, PLAN.row_tile)
-    row, column = tile % down * PLAN.row_tile, tile // down * PLAN.column_tile
     if FORM.joint:  # the second weight is as a rule the dearer to decode, so it starts first
-        column = (columns - 1) // PLAN.column_tile * PLAN.column_tile - column
+        tile = gl.num_programs(0) // SHARERS - 1 - tile
+    row, column = tile % down * PLAN.row_tile, tile // down * PLAN.column_tile
     begin, end = gl.to_tensor(0), depth // _SLAB
     if PLAN.split:
         begin = segment * (FORM.segment_depth // _SLAB)
-        end = gl.minimum(begin + FORM.segment_depth // _SLAB, end)
-    span = (column, columns, begin, end)
+        end = gl.minimum(begin + PLAN.run * FORM.segment_depth // _SLAB, end)
+    span, left = (column, columns, begin, end), (partials, tile * FORM.segments)
     if PLAN.apart:
         HALF: gl.constexpr = FORM.unpaired
         if segment == 0:
-            total, up_total = _stream(x, row, rows, weight, weight, span, DECODER, DECODER, HALF, PLAN)
+            total, up_total = _stream(x, row, rows, weight, weight, span, left, DECODER, DECODER, HALF, PLAN)
         else:
-            total, up_total = _stream(x, row, rows, up, up, span, UP_DECODER, UP_DECODER, HALF, PLAN)
+            total, up_total = _stream(x, row, rows, up, up, span, left, UP_DECODER, UP_DECODER, HALF, PLAN)
     elif FORM.joint:
         if column < FORM.joint:
-            total, up_total = _stream(x, row, rows, weight, weight, span, DECODER, DECODER, FORM, PLAN)
+            total, up_total = _stream(x, row, rows, weight, weight, span, left, DECODER, DECODER, FORM, PLAN)
         else:
             beyond = (column - FORM.joint, columns - FORM.joint, begin, end)
-            total, up_total = _stream(x, row, rows, up, up, beyond, UP_DECODER, UP_DECODER, FORM, PLAN)
+            total, up_total = _stream(x, row, rows, up, up, beyond, left, UP_DECODER, UP_DECODER, FORM, PLAN)
     else:
-        total, up_total = _stream(x, row, rows, weight, up, span, DECODER, UP_DECODER, FORM, PLAN)
+        total, up_total = _stream(x, row, rows, weight, up, span, left, DECODER, UP_DECODER, FORM, PLAN)
     results = Results(out, out_stride, residual, residual_stride, bias, bias_stride)
     sizes = Sizes(rows, rows, columns, depth)
     if PLAN.split or PLAN.apart:
-        WEIGHTS: gl.constexpr = 2 if FORM.paired and not PLAN.apart else 1  # of one program
+        BOTH: gl.constexpr = FORM.paired and not PLAN.apart
         BLOCK: gl.constexpr = PLAN.column_tile * PLAN.row_tile
-        # A thread holds its rows in pairs. The pairs that are only padding cost no traffic.
-        own = gl.arange(0, PLAN.row_tile, gl.SliceLayout(0, total.type.layout))[None, :]
-        across = gl.arange(0, PLAN.column_tile, gl.SliceLayout(1, total.type.layout))[:, None]
-        live, within = own // 2 * 2 < rows - row, own // 2 * (2 * PLAN.column_tile) + 2 * across + own % 2
-        places = partials.sums + tile.to(gl.int64) * (FORM.segments * WEIGHTS * BLOCK) + within
-        gl.store(places + segment * (WEIGHTS * BLOCK), total, live)
-        if WEIGHTS == 2:
-            gl.store(places + segment * (WEIGHTS * BLOCK) + BLOCK, up_total, live)
+        PITCH: gl.constexpr = 2 * BLOCK if BOTH else BLOCK
+        last = gl.minimum(segment + PLAN.run, FORM.segments) - 1
+        leave(partials.sums, tile * FORM.segments + last, rows - row, total, up_total, BOTH)
         barrier()  # one thread arrives for all
-        if gl.atomic_add(partials.arrivals + tile, 1, sem="acq_rel", scope="gpu") == FORM.segments - 1:
+        if gl.atomic_add(partials.arrivals + tile, 1, sem="acq_rel", scope="gpu") == SHARERS - 1:
+            places, live = places_of(partials.sums + tile.to(gl.int64) * (FORM.segments * PITCH), rows - row, total)
             if PLAN.apart:
                 total = gl.load(places, live, 0.0, cache_modifier=".cg")
                 up_total = gl.load(places + BLOCK, live, 0.0, cache_modifier=".cg")
             else:
-                total = _fold_all(places, live, WEIGHTS * BLOCK, FORM)
+                total = fold_all(places, live, PITCH, FORM.segments)
                 if FORM.paired:
-                    up_total = _fold_all(places + BLOCK, live, WEIGHTS * BLOCK, FORM)
+                    up_total = fold_all(places + BLOCK, live, PITCH, FORM.segments)
             gl.store(partials.arrivals + tile, 0)
             finish(total, up_total, row, column, results, sizes, FORM)
     else:
         finish(total, up_total, row, column, results, sizes, FORM)
-
-
-@gluon.jit
-def _fold_all(places: gl.tensor, live: gl.tensor, PITCH: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
-    total = gl.full_like(places, 0.0, dtype=gl.float32)
-    # Loads that are unrolled wait together, but their registers count against the main loop's occupancy.
-    TOGETHER: gl.constexpr = min(FORM.segments, 128 // places.shape[1])
-    for first in range(0, FORM.segments, TOGETHER):
-        for nth in gl.static_range(TOGETHER):
-            present = live & (first + nth < FORM.segments)
-            total = fold(total, gl.load(places + (first + nth) * PITCH, present, 0.0, cache_modifier=".cg"))
-    return total
 
 
 @gluon.jit
@@ -151,6 +137,7 @@ def _stream(
     weight: gl.tuple,
     up: gl.tuple,
     span: gl.tuple,
+    left: gl.tuple,
     DECODER: gl.constexpr,
     UP_DECODER: gl.constexpr,
     FORM: gl.constexpr,
@@ -159,6 +146,7 @@ def _stream(
     """Each weight's fp32 chain for the tile from `row`. The first weights are asked for while the last kernel ends.
 
     The span is (first column, end of the columns, first slab, end of the slabs), and both of those slabs are even.
+    A segment that ends before the span does goes to `left`, which is (the partials, the tile's first part).
     """
     COLUMNS: gl.constexpr = PLAN.column_tile
     TOTALS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [PLAN.warps, 1], [16, PLAN.row_tile, 16])
@@ -217,6 +205,12 @@ def _stream(
         else:
             total = running
         idle, slot = slot, gl.where(slot + 1 == PLAN.stages, 0, slot + 1)
+        if PLAN.run > 1:
+            STEPS: gl.constexpr = FORM.segment_depth // (STEP * _SLAB)
+            done = gl.cast(step + 1, gl.uint32)
+            if done % STEPS == 0 and step + 1 < stop:
+                leave(left[0].sums, left[1] + done // STEPS - 1, rows - row, total, up_total, FORM.paired)
+                total, up_total = gl.zeros_like(total), gl.zeros_like(total)
     barrier()  # the epilogue may reuse the slots
     return total, up_total
 
