@@ -45,6 +45,7 @@ with compiling_for(arch) as binaries:
     truetile.gate_up(x, weight, weight)
     for sizes in ((512, 6144, 4096), (128, 4096, 4096), (2048, 4096, 4096)):
         truetile.linear(*operands(*sizes))
+    truetile.linear(*operands(*sizes), out_dtype=torch.float32)
 for each in binaries:
     print(each.name, *faults(each, arch), *delays(each, arch, usage(each, arch), True))
 """
@@ -116,7 +117,7 @@ def test_the_tightest_tiles_fit_on_the_oldest_triton(chip, case, kernel):
 
 
 def test_a_prompts_matmuls_in_q4_k_fit_hopper_and_do_not_spill():
-    kernels = ["matmul_scheduled"] * 3 + ["fold_partials", "unpack_tiles", "matmul_segmented"]
+    kernels = ["matmul_scheduled"] * 3 + ["fold_partials", "unpack_tiles"] + ["matmul_segmented"] * 2
     assert output_of("-c", LONG_PROMPT).splitlines() == kernels
 
 

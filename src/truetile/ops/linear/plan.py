@@ -231,9 +231,9 @@ def _scheduled_splits(problem: Problem, arch: Arch) -> list[Scheduled]:
     return [plan for plan in plans if problem.segments > 1 and 2 * plan.tiles(problem) <= arch.compute_units]
 
 
-def _segmented(problem: Problem, arch: Arch) -> Sequence[Segmented]:
+def _segmented(problem: Problem, arch: Arch) -> list[Segmented]:
     suits = problem.segment_depth > 0 and not problem.paired and _suits_gluon(problem, arch)
-    return packed_table.SEGMENTED if suits else ()
+    return [plan for plan in packed_table.SEGMENTED if suits and plan.shared_bytes(problem, arch) <= arch.shared_bytes]
 
 
 def _can_split(problem: Problem) -> bool:

@@ -18,7 +18,7 @@ _SHORT_ROWS = (63, 127)  # one row count of each kind that `is_short`
 _SLACK_ROWS = (384, 768, 1536, 3072)  # the most of each kind that `is_slack`
 _WIDEST_STREAMED = 128  # columns: every tile of that kernel divides it
 _BARRIER_BYTES = KIB
-_SCHEDULED_STORE_BYTES, _SEGMENTED_STORE_BYTES = 33 * KIB, 17 * KIB
+_STORE_BYTES = 33 * KIB  # the most that the epilogues of a resident program take
 _RELAY_SLABS = 8  # what a relay was timed to cost, in slabs of a tile
 SCRATCH_BYTES = 128 * KIB * KIB  # the most that one call holds of decoded weights
 
@@ -170,7 +170,7 @@ class Scheduled(Resident):
         return super().rounds(problem, arch) - saved * PACKED_STEP / problem.depth
 
     def shared_bytes(self, problem: Problem, arch: Arch) -> int:
-        return self.stages * self.row_tile * self.depth_tile * problem.element_bytes + _SCHEDULED_STORE_BYTES
+        return self.stages * self.row_tile * self.depth_tile * problem.element_bytes + _STORE_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,7 +181,8 @@ class Segmented(Resident):
 
     def shared_bytes(self, problem: Problem, arch: Arch) -> int:
         step = (self.row_tile + self.column_tile) * self.depth_tile * problem.element_bytes
-        return self.stages * step + 4 * self.parked_rows * self.column_tile + _SEGMENTED_STORE_BYTES
+        store = _STORE_BYTES if problem.out_bytes == 4 else _STORE_BYTES // 2
+        return self.stages * step + 4 * self.parked_rows * self.column_tile + store
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -143,10 +143,7 @@ def _sweep(
             ended_top, ended_lanes = top, lanes
             top, lanes = gl.where(start >= bound, HIDDEN, top), gl.where(start >= bound, 0.0, lanes)
         weights, decay, top, lanes = softmax.step(scores, top, lanes, scale, _align)
-        if TRAITS.segmented:
-            _pin(lanes)
-        # This wait passes at once. Its branch keeps the assembler from hoisting the next one above the exponentials.
-        wait(channels.v.full, nth - 1)
+        _pin(lanes)
         values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
         signal(channels.v.free, nth - 1)
         rounded = _round_in_pairs(weights, DTYPE)
@@ -171,7 +168,7 @@ def _sweep(
 
 @gluon.jit
 def _pin(lanes: gl.tensor) -> None:
-    """A store that never runs, since a grid has one axis. The assembler cannot move the exponentials below it."""
+    """A store that never runs, since a grid has one axis. It keeps the exponentials ahead of the next wait."""
     NEVER: gl.constexpr = "{.reg .pred p; .reg .b32 y; mov.b32 y, %ctaid.y; setp.ne.u32 p, y, 0; "
     STORE: gl.constexpr = "@p st.volatile.shared.v4.b32 [y], {$4, $5, $6, $7};}"
     lanes = gl.convert_layout(lanes, accumulator(lanes.shape[1]))
