@@ -56,7 +56,7 @@ def product(rows):
     return pytest.param(make, id=f"linear at {rows} rows")
 
 
-@pytest.mark.parametrize("make", [decode, prefill, product(32), product(512), product(2048)])
+@pytest.mark.parametrize("make", [decode, prefill, *map(product, (32, 128, 512, 700, 2048))])
 def test_a_switch_of_process_changes_no_bit(make, rival, device):
     call, graph = make(device), torch.cuda.CUDAGraph()
     call()
