@@ -263,8 +263,9 @@ def test_a_pair_keeps_its_bytes_where_programs_share_its_tiles(wanted, rows, col
     x = Draw(device).normal(rows, 3840, dtype=BF16)
     gate, up = (matrix(name, columns, 3840, device) for name in ("Q4_K", "Q6_K"))
     expected = summed_in_segments(x, gate).bfloat16().relu().square() * summed_in_segments(x, up).bfloat16()
-    with forcing(wanted):
-        assert all(same_bits(truetile.gate_up(x, gate, up, activation="relu2"), expected) for _ in range(10))
+    for row_tile in (64, 128) if columns > 8192 else (64,):  # a pair's segments leave no registers for a taller tile
+        with forcing(lambda each, row_tile=row_tile: wanted(each) and each.row_tile == row_tile):
+            assert all(same_bits(truetile.gate_up(x, gate, up, activation="relu2"), expected) for _ in range(10))
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from truetile.arch import lookup
 from truetile.ops.linear.call import Form
 from truetile.ops.linear.kernels import Sizes
 from truetile.ops.linear.packed_table import SCHEDULED
-from truetile.ops.linear.shares import share_count, share_of
+from truetile.ops.linear.shares import course_of, share_of
 from truetile.ops.linear.tiles import PACKED_STEP, Problem, relay_grain
 from truetile.runtime.device import arch_of
 from truetile.runtime.launch import launch
@@ -26,8 +26,9 @@ MOST = 12
 def list_shares(found, rows, columns, depth, grain, MOST: tl.constexpr, FORM: tl.constexpr, PLAN: tl.constexpr):
     await_inputs()
     sizes = Sizes(rows, rows, columns, depth)
-    for nth in range(share_count(sizes, grain, FORM, PLAN)):
-        share = share_of(nth, sizes, grain, FORM, PLAN)
+    course = course_of(sizes, grain, FORM, PLAN)
+    for nth in range(course.shares):
+        share = share_of(nth, course, sizes, FORM, PLAN)
         for field in tl.static_range(4):
             tl.store(found + (tl.program_id(0) * MOST + nth) * 4 + field, share[field])
 

@@ -5,6 +5,7 @@ import pkgutil
 import random
 import re
 from collections import Counter
+from dataclasses import fields
 from functools import partial
 
 import pytest
@@ -99,7 +100,17 @@ def explained(calls):
 
 
 def recorded(questions):
-    return [(op, tables.record(problem), tables.record(plan)) for op, problem, plan in questions]
+    def whole(plan):
+        return {item.name: tables.record(getattr(plan, item.name)) for item in fields(plan) if item.compare}
+
+    return [(op, tables.record(problem), whole(plan)) for op, problem, plan in questions]
+
+
+@pytest.mark.parametrize(("rows", "field", "default"), [(512, "relays", False), (1, "run", 1)])
+def test_a_loser_names_a_field_that_is_at_its_default(rows, field, default):
+    call = Linear(rows=rows, columns=6144, depth=4096, format="q4_k")
+    (launch,) = report.explain_call(call, CHIPS["sm_90"])["launches"]
+    assert launch["plan"] | {field: default} in [other["plan"] for other in launch["others"]]
 
 
 @pytest.mark.parametrize("chip", ["gfx942", "gfx1151", "gfx1250", "sm_90"])

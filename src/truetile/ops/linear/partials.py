@@ -7,6 +7,8 @@ import triton.language as tl
 
 
 class Partials(NamedTuple):
+    """A relay has an entry for each warpgroup of each program, in place of each tile's."""
+
     sums: tl.tensor  # float32 [tiles, segments, weights, row tile, column tile]
     arrivals: tl.tensor  # int32 [tiles], found at zero and left at zero
 

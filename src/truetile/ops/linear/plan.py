@@ -150,7 +150,8 @@ def _packed_rule(problem: Problem, arch: Arch) -> Plan:
         best = min(scheduled + _relayed(scheduled, problem, arch), key=lambda plan: _duration(plan, problem, arch))
         fills = _mostly_fills(best, problem, arch) if problem.cheap else 2 * best.tiles(problem) > arch.compute_units
         if problem.rows >= _UNPACKS_FROM_ROWS or fills:
-            return replace(best, why="one warpgroup decodes while the other multiplies, in the fewest, fullest rounds")
+            why = "one warpgroup decodes while the other multiplies, in the fewest, fullest rounds"
+            return replace(best, why=why, evidence=Evidence.MEASURED)
         if (splits := _scheduled_splits(problem, arch)) and _pays_to_split(splits[-1], problem, arch):
             why = f"whole tiles would leave the chip idle, so their {problem.segments} segments run side by side"
             return replace(splits[-1], why=why, evidence=Evidence.MEASURED)

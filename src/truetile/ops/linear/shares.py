@@ -25,43 +25,45 @@ class Share(NamedTuple):
     end: Any
 
 
-@triton.jit
-def share_count(sizes: Sizes, grain: tl.tensor, FORM: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    """This program's shares. A relay cuts a tile only at a multiple of `grain` slabs, and with 0 cuts none."""
-    count = tl.cdiv(tile_count(sizes, PLAN) * FORM.segments - tl.program_id(0), tl.num_programs(0))
-    if PLAN.relays and grain > 0:
-        rounds, grains, low, high = _stretch(sizes, grain, PLAN)
-        count = rounds + tl.cdiv(high, grains) - low // grains
-    return count
+class Course(NamedTuple):
+    """A program's shares. After some rounds of whole tiles comes its stretch, from the last tile to the first."""
+
+    shares: Any
+    rounds: Any
+    last_tile: Any
+    hands_over: Any  # the slab at which it stops in the stretch's last tile
+    takes_over: Any  # the slab at which it starts in the first
 
 
 @triton.jit
-def share_of(nth: tl.tensor, sizes: Sizes, grain: tl.tensor, FORM: tl.constexpr, PLAN: tl.constexpr) -> Share:
+def course_of(sizes: Sizes, grain: tl.tensor, FORM: tl.constexpr, PLAN: tl.constexpr) -> Course:
+    """A relay cuts a tile only at a multiple of `grain` slabs, and with 0 cuts none."""
+    tiles, own, programs, slabs = tile_count(sizes, PLAN), tl.program_id(0), tl.num_programs(0), sizes.depth // SLAB
+    shares = tl.cdiv(tiles * FORM.segments - own, programs)
+    rounds, last, end, begin = shares, own, slabs, own * 0
+    if PLAN.relays and grain > 0:  # there are more tiles than programs, so a stretch is at least one tile long
+        rounds, grains = tiles // programs - 1, tl.cdiv(slabs, grain)
+        rest = (tiles - rounds * programs) * grains
+        low, high = own * rest // programs, (own + 1) * rest // programs
+        within = (high - 1) // grains
+        shares, last = rounds + within - low // grains + 1, rounds * programs + within
+        end, begin = tl.minimum((high - within * grains) * grain, slabs), low % grains * grain
+    return Course(shares, rounds, last, end, begin)
+
+
+@triton.jit
+def share_of(nth: tl.tensor, course: Course, sizes: Sizes, FORM: tl.constexpr, PLAN: tl.constexpr) -> Share:
     tile, begin, end = tl.program_id(0) + nth * tl.num_programs(0), tl.cast(0, tl.int32), sizes.depth // SLAB
     if PLAN.split:
         SLABS: tl.constexpr = FORM.segment_depth // SLAB
         tile, begin = tile // FORM.segments, tile % FORM.segments * SLABS
         end = tl.minimum(begin + SLABS, end)
-    elif PLAN.relays and grain > 0:
-        rounds, grains, low, high = _stretch(sizes, grain, PLAN)
-        if nth >= rounds:
-            within = (high - 1) // grains - (nth - rounds)
-            tile = rounds * tl.num_programs(0) + within
-            begin, end = tl.maximum(low - within * grains, 0) * grain, tl.minimum((high - within * grains) * grain, end)
+    elif PLAN.relays:
+        tile = tl.where(nth < course.rounds, tile, course.last_tile + course.rounds - nth)
+        begin = tl.where(nth == course.shares - 1, course.takes_over, 0)
+        end = tl.where(nth == course.rounds, course.hands_over, end)
     row, column = corner(tile, sizes, PLAN)
     return Share(row, column, begin, end)
-
-
-@triton.jit
-def _stretch(sizes: Sizes, grain: tl.tensor, PLAN: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The rounds of whole tiles, the grains in a tile, and this program's range among the other tiles' grains.
-
-    There are at least as many tiles as programs, so a stretch is at least one tile long.
-    """
-    tiles, own, programs = tile_count(sizes, PLAN), tl.program_id(0), tl.num_programs(0)
-    rounds, grains = tiles // programs - 1, tl.cdiv(sizes.depth // SLAB, grain)
-    rest = (tiles - rounds * programs) * grains
-    return rounds, grains, own * rest // programs, (own + 1) * rest // programs
 
 
 @triton.jit

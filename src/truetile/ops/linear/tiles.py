@@ -83,6 +83,10 @@ class Problem:
         return 2 if self.paired else 1
 
     @property
+    def most_rows(self) -> int:
+        return self.rows * 3 // 4 if self.slack else self.rows
+
+    @property
     def segments(self) -> int:
         """How many programs can share a tile's depth. The halves of a pair must agree on where segments end."""
         if self.segment_depth == 0 or (self.paired and self.up_segment_depth != self.segment_depth):
@@ -151,7 +155,7 @@ class Resident(MatmulPlan):
     """A Hopper kernel with one program on each compute unit. A nearly empty last round costs as much as a full one."""
 
     def tiles(self, problem: Problem) -> int:
-        return super().tiles(replace(problem, rows=problem.rows * 3 // 4) if problem.slack else problem)
+        return super().tiles(replace(problem, rows=problem.most_rows))
 
     def rounds(self, problem: Problem, arch: Arch) -> float:
         """The busiest program's work, in whole tiles."""

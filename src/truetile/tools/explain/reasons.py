@@ -61,11 +61,11 @@ def _rope(problem: rope.Problem, plan: rope.Plan, winner: rope.Plan, arch: Arch)
 def _matmul(problem: Any, plan: Plan, winner: Plan, arch: Arch) -> str | None:
     if isinstance(plan, Unpacking):
         if isinstance(winner, Scheduled):
-            return "the scheduled kernel decodes while it multiplies, and needs no scratch"
+            return "the scheduled kernel decodes while it multiplies, and writes no decoded weights"
         return "too few rows would share the decoded weights to pay for writing them"
     assert isinstance(plan, MatmulPlan)
     if not isinstance(winner, MatmulPlan):
-        return f"it decodes each weight {ceil_div(problem.rows, plan.row_tile):,} times, once for each row tile"
+        return f"it decodes each weight {ceil_div(problem.most_rows, plan.row_tile):,} times, once for each row tile"
     programs, winners = plan.programs(problem), winner.programs(problem)
     launched = f"{programs:,} x {plan.warps} waves against {winners:,} x {winner.warps}"
     if isinstance(winner, Segmented) and not isinstance(plan, Segmented):
@@ -85,6 +85,8 @@ def _matmul(problem: Any, plan: Plan, winner: Plan, arch: Arch) -> str | None:
         return f"two segments to a program pay only where they save a round: {launched}"
     if isinstance(plan, Scheduled) and isinstance(winner, Scheduled) and replace(plan, relays=True) == winner:
         return f"its last round is partly empty: {plan.tiles(problem):,} tiles on {arch.compute_units} compute units"
+    if isinstance(plan, Scheduled) and replace(plan, relays=False) == winner:
+        return "a relay would save less than its code costs"
     size, winning_size = plan.row_tile * plan.column_tile, winner.row_tile * winner.column_tile
     if size > winning_size:
         return f"a larger tile spreads the loads over fewer programs: {launched}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from truetile.arch import Arch
+from truetile.ops.linear.tiles import is_slack, rows_between
 from truetile.tools.bench import suites
 from truetile.tools.bench.contest import Contest
 from truetile.tools.explain.call import Call
@@ -42,7 +43,8 @@ def of_ops(ops: Iterable[str]) -> list[Contest]:
 def of_model(model: Model, arch: Arch) -> list[Contest]:
     """Decodes come first, since they matter most. Each step runs at two depths, as one plan must serve both."""
     decodes = [(2**power, 1) for power in range(MAX_BATCH.bit_length())]
-    prefills = [(1, 2**power) for power in range(1, CHUNK_TOKENS.bit_length())]
+    lengths = [2**power for power in range(1, CHUNK_TOKENS.bit_length())]
+    prefills = [(1, rows) for rows in lengths + [rows for rows in rows_between(CHUNK_TOKENS) if is_slack(rows, arch)]]
     calls: dict[Call, None] = {}
     for sequences, queries in decodes + prefills:
         for depth in (_SHALLOW, min(_DEEP, _MOST_CACHED // sequences)):

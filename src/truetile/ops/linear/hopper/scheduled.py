@@ -24,7 +24,7 @@ from truetile.ops.linear.hopper.ring import (
 )
 from truetile.ops.linear.kernels import Sizes
 from truetile.ops.linear.partials import Partials, fold
-from truetile.ops.linear.shares import SLAB, share_count, share_of
+from truetile.ops.linear.shares import SLAB, course_of, share_of
 from truetile.runtime.gluon import async_load
 from truetile.runtime.layouts import accumulator
 from truetile.runtime.primitives import await_inputs
@@ -72,9 +72,9 @@ def matmul_scheduled(
 def _load(
     x: tma.tensor_descriptor, ring: Ring, sizes: Sizes, grain: gl.tensor, FORM: gl.constexpr, PLAN: gl.constexpr
 ) -> None:
-    nth = gl.to_tensor(0)
-    for index in range(share_count(sizes, grain, FORM, PLAN)):
-        share = share_of(index, sizes, grain, FORM, PLAN)
+    course, nth = course_of(sizes, grain, FORM, PLAN), gl.to_tensor(0)
+    for index in range(course.shares):
+        share = share_of(index, course, sizes, FORM, PLAN)
         for slab in range(share.begin, share.end):
             slot = claim(ring, nth, x.block_type.nbytes, PLAN)
             async_load(x, [share.row, slab * SLAB], ring.full.index(slot), ring.slots.index(slot))
@@ -102,15 +102,15 @@ def _compute(
     STEP: gl.constexpr = 1 if FORM.paired else 2
     OWN: gl.constexpr = GROUP * COLUMNS
     FOLDS: gl.constexpr = FORM.segment_depth > 0 and not PLAN.split
-    count, slabs, nth = share_count(sizes, grain, FORM, PLAN), sizes.depth // SLAB, gl.to_tensor(0)
+    course, slabs, nth = course_of(sizes, grain, FORM, PLAN), sizes.depth // SLAB, gl.to_tensor(0)
     segment_slabs = FORM.segment_depth // SLAB if FORM.segment_depth else slabs
     zeros = gl.full((COLUMNS, PLAN.row_tile), 0.0, gl.float32, TOTALS)
 
-    share = share_of(nth, sizes, grain, FORM, PLAN)
+    share = share_of(nth, course, sizes, FORM, PLAN)
     words = fetch(weight, share.column + OWN, sizes.columns, share.begin, COLUMNS, DECODER)
     other_words = fetch(up, share.column + OWN, sizes.columns, share.begin + STEP - 1, COLUMNS, UP_DECODER)
-    for index in range(count):
-        following = share_of(gl.minimum(index + 1, count - 1), sizes, grain, FORM, PLAN)
+    for index in range(course.shares):
+        following = share_of(gl.minimum(index + 1, course.shares - 1), course, sizes, FORM, PLAN)
         earlier, up_earlier = zeros, zeros
         if PLAN.relays:
             if share.begin > 0:
