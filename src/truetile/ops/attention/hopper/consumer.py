@@ -26,7 +26,10 @@ from truetile.ops.attention.items import WHOLE, Item, Places, hide, locate, rows
 from truetile.ops.attention.results import store_finished, store_partial
 from truetile.ops.attention.segments import segment_end
 from truetile.ops.attention.softmax import HIDDEN, Row
+from truetile.runtime.device import triton_version
 from truetile.runtime.layouts import accumulator, parked_accumulator, stored_accumulator
+
+_PINS = gl.constexpr(triton_version() == (3, 6))  # later ones spill at wide heads with `_pin`
 
 
 @gluon.jit
@@ -143,7 +146,10 @@ def _sweep(
             ended_top, ended_lanes = top, lanes
             top, lanes = gl.where(start >= bound, HIDDEN, top), gl.where(start >= bound, 0.0, lanes)
         weights, decay, top, lanes = softmax.step(scores, top, lanes, scale, _align)
-        _pin(lanes)
+        if _PINS:
+            _pin(lanes)
+        else:  # this wait passes at once, and its branch does the same
+            wait(channels.v.full, nth - 1)
         values, rounded = warpgroup_mma_wait(0, (weighing, rounded))
         signal(channels.v.free, nth - 1)
         rounded = _round_in_pairs(weights, DTYPE)
