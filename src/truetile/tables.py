@@ -49,11 +49,15 @@ class Table:
     rows: Mapping[str, Row]  # by key
 
 
-def record(value: Any) -> Any:
-    """A problem or a plan as plain JSON values, without the fields that do not tell one from another."""
+def record(value: Any, whole: bool = False) -> Any:
+    """A problem or a plan as plain JSON values, without the fields that do not tell one from another.
+
+    A table also leaves out the later fields that are at their defaults, and a `whole` record does not.
+    """
     if is_dataclass(value):
         held = ((item, getattr(value, item.name)) for item in fields(value) if item.compare)
-        return {item.name: record(own) for item, own in held if item.metadata != UNLESS_DEFAULT or own != item.default}
+        kept = ((item, own) for item, own in held if whole or item.metadata != UNLESS_DEFAULT or own != item.default)
+        return {item.name: record(own) for item, own in kept}
     return [record(item) for item in value] if isinstance(value, tuple) else value
 
 

@@ -150,9 +150,9 @@ def test_a_dear_format_splits_on_hopper_where_folded_programs_would_be_alone_on_
 
 
 def test_a_dear_format_streams_its_segments_unless_wide_tiles_fill_one_round():
-    shapes = ((64, 4096, 14_336), (64, 5120, 5120), (128, 512, 2048), (256, 2560, 9728))
+    shapes = ((64, 4096, 14_336), (64, 5120, 5120), (128, 512, 2048), (128, 2560, 9728), (256, 2560, 9728))
     kinds = [type(rule(packed(*shape), lookup("sm_90"))) for shape in shapes]
-    assert kinds == [MatmulPlan, Streamed, Streamed, Scheduled]
+    assert kinds == [MatmulPlan, Streamed, Streamed, Scheduled, Scheduled]
 
 
 def test_a_wide_format_streams_its_segments_where_q4_k_takes_one_round():
@@ -195,6 +195,11 @@ def test_short_rows_keep_the_copy_engine_where_pointers_could_not_load_vectors()
 def test_unpacked_segments_take_the_tile_with_the_fullest_rounds(rows, columns, kind, row_tile):
     plan = rule(Problem(rows=2048, slack=rows < 2048, columns=columns, depth=4096, segment_depth=512), lookup("sm_90"))
     assert (type(plan), plan.row_tile, plan.column_tile) == (kind, row_tile, 128)
+
+
+def test_folded_segments_keep_a_whole_tile_on_hopper_at_a_depth_that_gluon_does_not_take():
+    plan = rule(Problem(rows=2048, columns=2048, depth=4032, segment_depth=768), lookup("sm_90"))
+    assert (plan.row_tile, plan.column_tile, plan.warps) == (128, 128, 8)
 
 
 def test_a_launch_relays_only_where_its_last_round_is_far_from_full():

@@ -5,7 +5,6 @@ import pkgutil
 import random
 import re
 from collections import Counter
-from dataclasses import fields
 from functools import partial
 
 import pytest
@@ -100,10 +99,7 @@ def explained(calls):
 
 
 def recorded(questions):
-    def whole(plan):
-        return {item.name: tables.record(getattr(plan, item.name)) for item in fields(plan) if item.compare}
-
-    return [(op, tables.record(problem), whole(plan)) for op, problem, plan in questions]
+    return [(op, tables.record(problem), tables.record(plan, whole=True)) for op, problem, plan in questions]
 
 
 @pytest.mark.parametrize(("rows", "field", "default"), [(512, "relays", False), (1, "run", 1)])

@@ -22,7 +22,7 @@ class Form:
     paired: bool = False
     segment_depth: int = 0  # 0 is one chain
     up_segment_depth: int = 0
-    segments: int = 1  # the programs that share a tile
+    segments: int = 1  # the parts that a tile is left in, if programs share it
     packed: bool = False
     joint: int = 0  # if two weights lie abreast, the first column of the second
 

@@ -84,7 +84,7 @@ def matmul(
     sources = (Source(x, x_tiles), Source(weight, weight_tiles), Source(up, up_tiles))
     epilogue = Epilogue(Source(out, out_tiles), bias, residual)
     if PLAN.persistent:
-        tiles = tl.cdiv(rows, PLAN.row_tile) * tl.cdiv(columns, PLAN.column_tile)
+        tiles = tile_count(sizes, PLAN)
         # The epilogue counts tiles for itself: sharing the loads' counter would stop the two from overlapping.
         behind = tl.program_id(0)
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
@@ -100,6 +100,11 @@ def matmul(
     else:
         total, up_total = _product(own, None, sources, row_map, sizes, DECODER, UP_DECODER, FORM, PLAN)
         _finish(own, total, up_total, epilogue, sizes, FORM, PLAN)
+
+
+@triton.jit
+def tile_count(sizes: Sizes, PLAN: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(sizes.rows, PLAN.row_tile) * tl.cdiv(sizes.columns, PLAN.column_tile)
 
 
 @triton.jit

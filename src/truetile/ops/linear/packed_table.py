@@ -89,10 +89,9 @@ def _streamed_together(problem: Problem, arch: Arch) -> Iterator[Streamed]:
     )
     if problem.paired and not problem.cheap and (base.split or rows == 64):  # it would spill
         base = replace(base, registers=255 if rows == 64 else THREE_A_UNIT)
-    in_twos = [_spread(replace(base, run=2), problem, arch)] if base.split and problem.segments > 2 else []
-    base = _spread(base, problem, arch)
-    if in_twos and _saves_a_round(base, problem, arch):
-        yield in_twos.pop()
+    base, in_twos = (_spread(replace(base, run=run), problem, arch) for run in (1, 2))
+    if twos_first := _saves_a_round(base, problem, arch):
+        yield in_twos
     yield base
     yield from (replace(base, lookahead=lookahead) for lookahead in (ahead // 2, 2 * ahead))
     yield replace(base, overlaps=not base.overlaps)
@@ -100,7 +99,8 @@ def _streamed_together(problem: Problem, arch: Arch) -> Iterator[Streamed]:
     yield replace(base, column_tile=128, warps=8, registers=128 if rows * problem.weights <= 64 else 255)
     if rows == 64:
         yield replace(base, row_tile=32, stages=3)
-    yield from in_twos
+    if problem.segments > 2 and not twos_first:
+        yield in_twos
 
 
 def _spread(plan: Streamed, problem: Problem, arch: Arch) -> Streamed:
@@ -111,5 +111,5 @@ def _spread(plan: Streamed, problem: Problem, arch: Arch) -> Streamed:
 
 def _saves_a_round(plan: Streamed, problem: Problem, arch: Arch) -> bool:
     """Whether programs that need a second round would all run at once, and equally long, with two segments each."""
-    at_once, even = 4 * arch.compute_units, problem.segments % 2 == 0
+    at_once, even = 4 * arch.compute_units, problem.segments % 2 == 0 and problem.segments > 2
     return plan.registers == _FOUR_A_UNIT and even and at_once < plan.programs(problem) <= 2 * at_once

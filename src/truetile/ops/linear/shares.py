@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from truetile.ops.linear.kernels import Sizes, corner
+from truetile.ops.linear.kernels import Sizes, corner, tile_count
 from truetile.ops.linear.tiles import PACKED_STEP
 
 SLAB = tl.constexpr(PACKED_STEP)
@@ -64,8 +64,3 @@ def share_of(nth: tl.tensor, course: Course, sizes: Sizes, FORM: tl.constexpr, P
         end = tl.where(nth == course.rounds, course.hands_over, end)
     row, column = corner(tile, sizes, PLAN)
     return Share(row, column, begin, end)
-
-
-@triton.jit
-def tile_count(sizes: Sizes, PLAN: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(sizes.rows, PLAN.row_tile) * tl.cdiv(sizes.columns, PLAN.column_tile)

@@ -158,8 +158,8 @@ class Resident(MatmulPlan):
         return super().tiles(replace(problem, rows=problem.most_rows))
 
     def rounds(self, problem: Problem, arch: Arch) -> float:
-        """The busiest program's work, in whole tiles."""
-        return ceil_div(self.programs(problem), arch.compute_units) / self.sharers(problem)
+        """The busiest program's work in whole tiles, unless they are split."""
+        return ceil_div(self.tiles(problem), arch.compute_units)
 
 
 @dataclass(frozen=True, kw_only=True)

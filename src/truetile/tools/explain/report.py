@@ -1,7 +1,7 @@
 """An explanation as plain data, which is also its JSON."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from truetile import tables
@@ -96,6 +96,4 @@ def _launch(question: Question, arch: Arch) -> Report:
 
 
 def _fields(plan: Any) -> Report:
-    """With those that a table leaves out at their defaults."""
-    held = {item.name: tables.record(getattr(plan, item.name)) for item in fields(plan) if item.compare}
-    return ({"kernel": kernel} if (kernel := kernel_of(plan)) else {}) | held
+    return ({"kernel": kernel} if (kernel := kernel_of(plan)) else {}) | tables.record(plan, whole=True)

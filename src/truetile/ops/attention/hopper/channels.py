@@ -1,20 +1,18 @@
 """The shared memory and barriers through which a program's warps hand work to each other.
 
-Each buffer is a ring. Its writer waits for `free`, fills a slot and signals `full`, and its readers do the reverse. The
-nth use of a ring of depth d takes slot n % d, in barrier phase n // d.
+Each buffer is a ring. Its writer waits for `free`, fills a slot and signals `full`, and its readers do the reverse.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from truetile.ops.attention.arguments import Sizes
 from truetile.ops.attention.hopper.plan import WARPGROUP_ROWS
 from truetile.ops.attention.items import Item
 from truetile.ops.attention.records import COPY_COLUMNS
-from truetile.runtime.gluon import barrier
+from truetile.runtime.barriers import new_barriers, wait
 
 ROWS = gl.constexpr(WARPGROUP_ROWS)
 COLUMNS = gl.constexpr(COPY_COLUMNS)
@@ -56,14 +54,6 @@ def head_block(traits: Any) -> int:
 
 
 @gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Any:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(i), count=ARRIVALS)
-    return barriers
-
-
-@gluon.jit
 def _tiles(
     DTYPE: gl.constexpr,
     DEPTH: gl.constexpr,
@@ -73,7 +63,7 @@ def _tiles(
     READERS: gl.constexpr,
 ) -> Ring:
     slots = gl.allocate_shared_memory(DTYPE, [DEPTH * BLOCKS, HEIGHT, WIDTH], swizzled(2))
-    return Ring(slots, _barriers(DEPTH, 1), _barriers(DEPTH, READERS))
+    return Ring(slots, new_barriers(DEPTH, 1), new_barriers(DEPTH, READERS))
 
 
 @gluon.jit
@@ -90,30 +80,11 @@ def allocate(DTYPE: gl.constexpr, TRAITS: gl.constexpr, PLAN: gl.constexpr) -> C
     queries = [_tiles(DTYPE, 1, BLOCKS, ROWS, WIDTH, 1) for _ in (0, 1, 2)[:GROUPS]]
     keys = _tiles(DTYPE, PLAN.stages, BLOCKS, TILE, WIDTH, GROUPS)
     values = _tiles(DTYPE, PLAN.stages, 1, TILE, TRAITS.copied_value, GROUPS)
-    items = Ring(_words(), _barriers(_ITEMS_AHEAD, 1), _barriers(_ITEMS_AHEAD, GROUPS + 1 + scrubs(TRAITS)))
-    loaded = _barriers(PLAN.stages, 1) if scrubs(TRAITS) else values.full
+    items = Ring(_words(), new_barriers(_ITEMS_AHEAD, 1), new_barriers(_ITEMS_AHEAD, GROUPS + 1 + scrubs(TRAITS)))
+    loaded = new_barriers(PLAN.stages, 1) if scrubs(TRAITS) else values.full
     # Nothing would keep an unused barrier's memory, and the chip may write its state back over whatever took its place.
-    turns = [_barriers(1, 1) for _ in (0, 1, 2)[:GROUPS]] if PLAN.turns else ()
+    turns = [new_barriers(1, 1) for _ in (0, 1, 2)[:GROUPS]] if PLAN.turns else ()
     return Channels(items, _words(), queries, keys, values, loaded, turns)
-
-
-@gluon.jit
-def slot_of(barriers: gl.shared_memory_descriptor, nth: gl.tensor) -> gl.tensor:
-    return (nth.to(gl.uint32) % barriers.shape[0]).to(gl.int32)
-
-
-@gluon.jit
-def wait(barriers: gl.shared_memory_descriptor, nth: gl.tensor, FIRST_PASSES: gl.constexpr = False) -> gl.tensor:
-    """Wait for the nth signal, and return its slot. A ring starts out free, so there the first round passes at once."""
-    slot, phase = slot_of(barriers, nth), (nth.to(gl.uint32) // barriers.shape[0]).to(gl.int32) & 1
-    mbarrier.wait(barriers.index(slot), phase ^ 1 if FIRST_PASSES else phase)
-    return slot
-
-
-@gluon.jit
-def signal(barriers: gl.shared_memory_descriptor, nth: gl.tensor) -> None:
-    barrier()  # one thread arrives for all
-    mbarrier.arrive(barriers.index(slot_of(barriers, nth)))
 
 
 @gluon.constexpr_function

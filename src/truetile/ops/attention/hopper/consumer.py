@@ -17,15 +17,13 @@ from truetile.ops.attention.hopper.channels import (
     receive,
     scrubs,
     seen_until,
-    signal,
-    slot_of,
     tiles_until,
-    wait,
 )
 from truetile.ops.attention.items import WHOLE, Item, Places, hide, locate, rows_of
 from truetile.ops.attention.results import store_finished, store_partial
 from truetile.ops.attention.segments import segment_end
 from truetile.ops.attention.softmax import HIDDEN, Row
+from truetile.runtime.barriers import signal, slot_of, wait
 from truetile.runtime.device import triton_version
 from truetile.runtime.layouts import accumulator, parked_accumulator, stored_accumulator
 

@@ -14,13 +14,12 @@ from truetile.ops.attention.hopper.channels import (
     Channels,
     Ring,
     receive,
-    signal,
     swizzled,
     tiles_until,
-    wait,
     write_word,
 )
 from truetile.ops.attention.items import Item, item_count, locate
+from truetile.runtime.barriers import signal, wait
 from truetile.runtime.gluon import async_load, reinterpret
 
 _NOWHERE = gl.constexpr(-1)  # a copy from outside a tensor reads no memory and gives zeros

@@ -18,13 +18,11 @@ from truetile.ops.attention.hopper.channels import (
     Channels,
     receive,
     seen_until,
-    signal,
-    slot_of,
     tiles_until,
-    wait,
     write_word,
 )
 from truetile.ops.attention.items import locate
+from truetile.runtime.barriers import signal, slot_of, wait
 from truetile.runtime.gluon import reinterpret
 
 WARPS = gl.constexpr(2)

@@ -53,10 +53,9 @@ def _run_streamed(arch: Arch, call: Call, problem: Problem, plan: Streamed, form
 
 def _run_scheduled(arch: Arch, call: Call, problem: Problem, plan: Scheduled, form: Form, tiles: int) -> None:
     device, first, last = call.x.device, call.weights[0], call.weights[-1]
-    programs, partials = min(tiles * form.segments, arch.compute_units), None
-    if plan.split or plan.relays:
-        parts = tiles * form.segments if plan.split else programs
-        sums = unwritten((parts * problem.weights * plan.row_tile * plan.column_tile,), torch.float32, device)
+    programs, partials = min(tiles * form.segments, arch.compute_units), split_scratch(device, tiles, problem, plan)
+    if plan.relays:
+        sums = unwritten((programs * problem.weights * plan.row_tile * plan.column_tile,), torch.float32, device)
         partials = Partials(sums, fresh(counter, device, 2 * programs))
     operands = _tiles(call.x, plan.row_tile, plan.depth_tile), partials, first.stored, last.stored
     sizes = problem.depth, relay_grain(tiles, problem, arch)

@@ -18,13 +18,12 @@ from truetile.ops.linear.hopper.ring import (
     LOADING_REGISTERS,
     Ring,
     claim,
-    place,
     ring_of,
-    signal,
 )
 from truetile.ops.linear.kernels import Sizes
 from truetile.ops.linear.partials import Partials, fold
 from truetile.ops.linear.shares import SLAB, course_of, share_of
+from truetile.runtime.barriers import signal, slot_of, wait
 from truetile.runtime.gluon import async_load
 from truetile.runtime.layouts import accumulator
 from truetile.runtime.primitives import await_inputs
@@ -76,7 +75,7 @@ def _load(
     for index in range(course.shares):
         share = share_of(index, course, sizes, FORM, PLAN)
         for slab in range(share.begin, share.end):
-            slot = claim(ring, nth, x.block_type.nbytes, PLAN)
+            slot = claim(ring, nth, x.block_type.nbytes)
             async_load(x, [share.row, slab * SLAB], ring.full.index(slot), ring.slots.index(slot))
             nth += 1
 
@@ -157,15 +156,13 @@ def _multiply(
     GROUP: gl.constexpr,
 ) -> gl.tensor:
     """Add the product of a decoded slab and the nth slab of input. HALF says which of a step's two this is."""
-    slot, phase = place(nth, PLAN)
-    if HALF == 0 or not FORM.paired:
-        mbarrier.wait(ring.full.index(slot), phase)
+    slot = wait(ring.full, nth) if HALF == 0 or not FORM.paired else slot_of(ring.full, nth)
     if PLAN.turns:  # the first warpgroup's first turn passes at once
         mbarrier.wait(ring.turns.index(GROUP), HALF ^ GROUP ^ 1)
     running = warpgroup_mma(operand, ring.slots.index(slot).permute((1, 0)), total, is_async=True)
     if PLAN.turns:
-        signal(ring.turns.index(1 - GROUP))
+        signal(ring.turns, gl.to_tensor(1 - GROUP))
     total, operand = warpgroup_mma_wait(0, (running, operand))
     if HALF == 1 or not FORM.paired:
-        signal(ring.free.index(slot))
+        signal(ring.free, nth)
     return total

@@ -6,7 +6,7 @@ totals of a tall tile's lower half wait in shared memory.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from truetile.ops.linear.hopper.epilogue import Results, finish
 from truetile.ops.linear.hopper.ring import (
@@ -15,13 +15,11 @@ from truetile.ops.linear.hopper.ring import (
     LOADING_REGISTERS,
     Ring,
     claim,
-    place,
     ring_of,
-    signal,
 )
-from truetile.ops.linear.kernels import Sizes, corner
+from truetile.ops.linear.kernels import Sizes, corner, tile_count
 from truetile.ops.linear.partials import fold
-from truetile.ops.linear.shares import tile_count
+from truetile.runtime.barriers import signal, wait
 from truetile.runtime.gluon import async_load
 from truetile.runtime.layouts import accumulator, parked_accumulator
 from truetile.runtime.primitives import await_inputs
@@ -70,7 +68,7 @@ def _load(
     for tile in range(gl.program_id(0), tile_count(sizes, PLAN), gl.num_programs(0)):
         row, column = corner(tile, sizes, PLAN)
         for start in range(0, sizes.depth, PLAN.depth_tile):
-            slot = claim(ring, nth, x.block_type.nbytes + 2 * weight.block_type.nbytes, PLAN)
+            slot = claim(ring, nth, x.block_type.nbytes + 2 * weight.block_type.nbytes)
             full = ring.full.index(slot)
             async_load(x, [row, start], full, inputs.index(slot))
             for group in gl.static_range(2):
@@ -113,12 +111,11 @@ def _chain(ring: Ring, first: gl.tensor, stop: gl.tensor, PLAN: gl.constexpr, GR
     inputs, weights = ring.slots
     total = gl.full((COLUMNS, PLAN.row_tile), 0.0, gl.float32, accumulator(PLAN.row_tile))
     for nth in range(first, stop):
-        slot, phase = place(nth, PLAN)
-        mbarrier.wait(ring.full.index(slot), phase)
+        slot = wait(ring.full, nth)
         operands = weights.index(2 * slot + GROUP), inputs.index(slot).permute((1, 0))
         total = warpgroup_mma_wait(1, (warpgroup_mma(*operands, total, is_async=True),))
         if nth > first:
-            signal(ring.free.index(place(nth - 1, PLAN)[0]))
+            signal(ring.free, nth - 1)
     total = warpgroup_mma_wait(0, (total,))
-    signal(ring.free.index(place(stop - 1, PLAN)[0]))
+    signal(ring.free, stop - 1)
     return total
